@@ -1,0 +1,46 @@
+# Each folder keeps its own recipes in a .mk file. This one holds what spans them.
+
+.DEFAULT_GOAL := build
+SHELL := /bin/sh
+
+GO ?= go
+# Native libraries and tools are built once and kept here, outside the checkout.
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/warmpath
+VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
+
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI := $(CACHE)/tools/golangci-lint-$(GOLANGCI_VERSION)
+
+# $(call need,PROGRAM,HOW TO GET IT) stops the recipe when PROGRAM is missing.
+need = command -v $(firstword $(1)) >/dev/null 2>&1 || { echo "$(firstword $(1)) is missing: $(2)" >&2; exit 1; }
+
+.PHONY: build test lint lint-go native toolchain clean
+
+toolchain:
+	@$(call need,$(GO),install Go 1.26 or later from https://go.dev/dl)
+	@$(call need,$(CC),install a C compiler (Debian: apt install build-essential))
+	@$(call need,$(CXX),install a C++ compiler (Debian: apt install build-essential))
+
+build: toolchain native
+	$(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/warmpath ./daemon/cmd/warmpath
+	$(GO) build -o bin/warmpath-bench ./benchmarks/cmd/warmpath-bench
+
+test: toolchain native
+	$(GO) test -race -timeout 30m ./...
+
+lint: lint-go
+
+lint-go: toolchain native $(GOLANGCI)
+	@unformatted=$$(gofmt -l .); [ -z "$$unformatted" ] || { echo "gofmt would change: $$unformatted" >&2; exit 1; }
+	$(GO) mod tidy -diff
+	$(GO) vet ./...
+	$(GOLANGCI) run ./...
+
+$(GOLANGCI):
+	GOBIN=$(@D) $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+	mv $(@D)/golangci-lint $@
+
+clean:
+	rm -rf bin dist
+
+include $(wildcard */*.mk */*/*.mk)
