@@ -1,0 +1,152 @@
+// Package api holds the admin listener's JSON documents, and a client for them.
+package api
+
+import "time"
+
+// Endpoint states.
+const (
+	StateStarting  = "starting"  // not yet probed
+	StateHealthy   = "healthy"   // takes requests
+	StateUnhealthy = "unhealthy" // Reason says why not
+	StateDraining  = "draining"  // closed to new requests, with some still open
+	StateDrained   = "drained"   // closed to new requests, with none open
+)
+
+// Endpoint is one engine, or one data-parallel rank of it: an item of GET /api/endpoints.
+type Endpoint struct {
+	// ID is the URL, followed by "#" and the rank where there are several.
+	ID     string `json:"id"`
+	URL    string `json:"url"`
+	Rank   *int   `json:"rank,omitempty"`
+	State  string `json:"state"`
+	Reason string `json:"reason,omitempty"`
+	// Source is who named the endpoint: config, api, file, dns or etcd.
+	Source string `json:"source"`
+	// Engine is vllm, sglang or llamacpp, or empty when unknown.
+	Engine   string   `json:"engine,omitempty"`
+	Pool     string   `json:"pool,omitempty"`
+	Role     string   `json:"role,omitempty"`
+	Models   []string `json:"models"`
+	Adapters []string `json:"adapters,omitempty"`
+	// Inflight is this balancer's own count of open requests.
+	Inflight int `json:"inflight"`
+	// Load is the engine's own report, absent while there is no fresh one.
+	Load        *Load `json:"load,omitempty"`
+	CacheTokens int   `json:"cache_tokens,omitempty"`
+	Restarts    int   `json:"restarts"`
+
+	Requests uint64 `json:"requests"`
+	Failures uint64 `json:"failures"`
+	// HitRate is the share of prompt tokens that the engine reported as cached, absent while unknown.
+	HitRate *float64 `json:"hit_rate,omitempty"`
+	// TTFT is absent until a stream has had its first token.
+	TTFT *Latency `json:"ttft,omitempty"`
+
+	// KVEvents describes the subscription, and is empty without one.
+	KVEvents string `json:"kv_events,omitempty"`
+	// Tokenizers tells, by model, whether the local tokenizer agrees with this engine's.
+	Tokenizers map[string]Agreement `json:"tokenizers,omitempty"`
+}
+
+// Load is what an engine says of itself, other balancers' requests included.
+type Load struct {
+	Running int     `json:"running"`
+	Waiting int     `json:"waiting"`
+	KVUsage float64 `json:"kv_usage"`
+}
+
+// Latency summarises recent durations.
+type Latency struct {
+	P50Millis float64 `json:"p50_ms"`
+	P90Millis float64 `json:"p90_ms"`
+}
+
+// Verdicts of comparing the local tokenizer with an engine's.
+const (
+	VerdictAgrees     = "agrees"
+	VerdictDiffers    = "differs"
+	VerdictUnverified = "unverified"
+)
+
+// Agreement is the outcome of that comparison.
+type Agreement struct {
+	Verdict string `json:"verdict"`
+	// Detail names the first differing token, or why there was no comparison.
+	Detail string `json:"detail,omitempty"`
+}
+
+// Tokenizer is one model's local tokenizer: an item of GET /api/tokenizers.
+type Tokenizer struct {
+	Model       string `json:"model"`
+	State       string `json:"state"`
+	Reason      string `json:"reason,omitempty"`
+	Required    bool   `json:"required"`
+	Path        string `json:"path,omitempty"`
+	Revision    string `json:"revision,omitempty"`
+	Fingerprint string `json:"fingerprint,omitempty"`
+	// Outcomes counts requests by how their tokenizing ended, each kind of fallback apart.
+	Outcomes map[string]uint64 `json:"outcomes,omitempty"`
+}
+
+// Decision is where one recent request went, and how it fared.
+type Decision struct {
+	Time            time.Time `json:"time"`
+	RequestID       string    `json:"request_id"`
+	Model           string    `json:"model"`
+	Endpoint        string    `json:"endpoint"`
+	Affinity        string    `json:"affinity"`
+	PromptTokens    int       `json:"prompt_tokens"`
+	PredictedTokens int       `json:"predicted_cached_tokens"`
+	// CachedTokens is the engine's own figure, absent when it gave none.
+	CachedTokens *int    `json:"cached_tokens,omitempty"`
+	TTFTMillis   float64 `json:"ttft_ms,omitempty"`
+	Status       int     `json:"status"`
+}
+
+// FastPath tells whether the kernel programs run.
+type FastPath struct {
+	Steering bool `json:"steering"`
+	Relay    bool `json:"relay"`
+	// Reason is why steering is off.
+	Reason string `json:"reason,omitempty"`
+}
+
+// Status is GET /api/status: all that the status page shows.
+type Status struct {
+	Version string    `json:"version"`
+	PID     int       `json:"pid"`
+	Started time.Time `json:"started"`
+	Listen  string    `json:"listen"`
+	Policy  string    `json:"policy"`
+	Ready   bool      `json:"ready"`
+	// Reason is why the daemon isn't ready.
+	Reason string `json:"reason,omitempty"`
+	// ReloadError is why the latest reload was refused, and is empty after a good one.
+	ReloadError string      `json:"reload_error,omitempty"`
+	FastPath    FastPath    `json:"fast_path"`
+	Endpoints   []Endpoint  `json:"endpoints"`
+	Tokenizers  []Tokenizer `json:"tokenizers"`
+	// Recent lists decisions, newest first.
+	Recent []Decision `json:"recent"`
+}
+
+// Target is the body of POST /api/endpoints and of its drain, undrain and remove.
+// Each answers with the Endpoints that it touched.
+type Target struct {
+	// URL names an endpoint. For drain and undrain it may be a host alone, meaning every endpoint there.
+	URL string `json:"url"`
+	// Pool and Role apply when adding.
+	Pool string `json:"pool,omitempty"`
+	Role string `json:"role,omitempty"`
+}
+
+// Error is a refusal by the admin listener, which sends it as {"error": ...}.
+type Error struct {
+	Status  int     `json:"-"`
+	Message string  `json:"message"`
+	Type    string  `json:"type"`
+	Param   *string `json:"param"`
+	Code    string  `json:"code"`
+}
+
+func (e *Error) Error() string { return e.Message }
