@@ -30,6 +30,8 @@ type Endpoint struct {
 	Adapters []string `json:"adapters,omitempty"`
 	// Inflight is this balancer's own count of open requests.
 	Inflight int `json:"inflight"`
+	// InflightElsewhere counts those of other balancers and of a predecessor, where they are known.
+	InflightElsewhere int `json:"inflight_elsewhere"`
 	// Load is the engine's own report, absent while there is no fresh one.
 	Load        *Load `json:"load,omitempty"`
 	CacheTokens int   `json:"cache_tokens,omitempty"`
@@ -103,6 +105,15 @@ type Decision struct {
 	Status       int     `json:"status"`
 }
 
+// Source is one place where endpoints are discovered.
+type Source struct {
+	Kind      string `json:"kind"`
+	Name      string `json:"name"`
+	Endpoints int    `json:"endpoints"`
+	// Error is why the last known endpoints are in use instead of current ones.
+	Error string `json:"error,omitempty"`
+}
+
 // FastPath tells whether the kernel programs run.
 type FastPath struct {
 	Steering bool `json:"steering"`
@@ -122,10 +133,15 @@ type Status struct {
 	// Reason is why the daemon isn't ready.
 	Reason string `json:"reason,omitempty"`
 	// ReloadError is why the latest reload was refused, and is empty after a good one.
-	ReloadError string      `json:"reload_error,omitempty"`
-	FastPath    FastPath    `json:"fast_path"`
-	Endpoints   []Endpoint  `json:"endpoints"`
-	Tokenizers  []Tokenizer `json:"tokenizers"`
+	ReloadError string     `json:"reload_error,omitempty"`
+	FastPath    FastPath   `json:"fast_path"`
+	Endpoints   []Endpoint `json:"endpoints"`
+	// Queued counts the requests that wait here for an endpoint.
+	Queued int `json:"queued"`
+	// Drained lists the drained URLs, those of absent endpoints too.
+	Drained    []string    `json:"drained"`
+	Discovery  []Source    `json:"discovery"`
+	Tokenizers []Tokenizer `json:"tokenizers"`
 	// Recent lists decisions, newest first.
 	Recent []Decision `json:"recent"`
 }
