@@ -1,0 +1,166 @@
+// Package probe asks one engine about its health, models, routes and load. It never makes it generate.
+package probe
+
+import (
+	"bytes"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/url"
+	"time"
+)
+
+// Kind is a make of engine. The empty Kind is any other OpenAI-compatible server.
+type Kind string
+
+// The engines whose dialects are known.
+const (
+	VLLM     Kind = "vllm"
+	SGLang   Kind = "sglang"
+	LlamaCpp Kind = "llamacpp"
+)
+
+const (
+	// maxAnswerBytes is about ten times vLLM's OpenAPI document, the largest thing asked for.
+	maxAnswerBytes = 16 << 20
+	// Engines close idle connections after 5 s.
+	idleTimeout = 2 * time.Second
+)
+
+// Options say how to reach an engine.
+type Options struct {
+	// BaseURL has no trailing slash.
+	BaseURL string
+	// Socket, if set, is the Unix socket to dial whatever the URL's host.
+	Socket string
+	Key    string
+	TLS    *tls.Config
+}
+
+// Client probes one engine. Callers bound each call by its context.
+type Client struct {
+	base      string
+	key       string
+	transport *http.Transport
+}
+
+// New returns a Client. It uses no proxy and follows no redirect elsewhere, so the key goes to the engine alone.
+func New(opts Options) *Client {
+	var dialer net.Dialer
+	transport := &http.Transport{
+		TLSClientConfig:        opts.TLS,
+		TLSHandshakeTimeout:    time.Minute,
+		IdleConnTimeout:        idleTimeout,
+		MaxIdleConnsPerHost:    4,
+		MaxResponseHeaderBytes: 64 << 10,
+		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
+			if opts.Socket != "" {
+				network, address = "unix", opts.Socket
+			}
+			return dialer.DialContext(ctx, network, address)
+		},
+	}
+	return &Client{opts.BaseURL, opts.Key, transport}
+}
+
+// Close closes the idle connections.
+func (c *Client) Close() { c.transport.CloseIdleConnections() }
+
+// StatusError is an answer other than 2xx.
+type StatusError struct {
+	Path   string
+	Status int
+	keyed  bool
+}
+
+func (e *StatusError) Error() string {
+	message := fmt.Sprintf("%s answered %d", e.Path, e.Status)
+	switch {
+	case !Unauthorized(e):
+		return message
+	case e.keyed:
+		return message + ": the engine refuses the configured API key"
+	default:
+		return message + ": the engine wants an API key; set api_key for this endpoint"
+	}
+}
+
+func hasStatus(err error, statuses ...int) bool {
+	if e, ok := errors.AsType[*StatusError](err); ok {
+		for _, status := range statuses {
+			if e.Status == status {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// Absent reports whether the engine lacks the route. llama.cpp says so with a 501.
+func Absent(err error) bool {
+	return hasStatus(err, http.StatusNotFound, http.StatusMethodNotAllowed, http.StatusNotImplemented)
+}
+
+// Unauthorized reports whether the engine wants another key.
+func Unauthorized(err error) bool {
+	return hasStatus(err, http.StatusUnauthorized, http.StatusForbidden)
+}
+
+// Unreachable reports whether no connection could be made, as opposed to one that was slow or answered badly.
+func Unreachable(err error) bool {
+	e, ok := errors.AsType[*net.OpError](err)
+	return ok && e.Op == "dial" && !e.Timeout()
+}
+
+// Health succeeds if the engine says that it can serve.
+func (c *Client) Health(ctx context.Context, path string) error {
+	_, _, err := c.do(ctx, http.MethodGet, path, nil)
+	return err
+}
+
+// Post sends a JSON body to one of the engine's tokenizer routes and returns the answer.
+func (c *Client) Post(ctx context.Context, path string, body []byte) ([]byte, error) {
+	answer, _, err := c.do(ctx, http.MethodPost, path, body)
+	return answer, err
+}
+
+func (c *Client) do(ctx context.Context, method, path string, body []byte) ([]byte, http.Header, error) {
+	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, nil, err
+	}
+	request.Header.Set("User-Agent", "warmpath-probe")
+	if body != nil {
+		request.Header.Set("Content-Type", "application/json")
+	}
+	if c.key != "" {
+		request.Header.Set("Authorization", "Bearer "+c.key)
+	}
+	response, err := c.transport.RoundTrip(request)
+	if err != nil {
+		return nil, nil, fmt.Errorf("%s: %w", path, err)
+	}
+	defer response.Body.Close()
+	answer, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes+1))
+	switch {
+	case response.StatusCode == http.StatusTemporaryRedirect && redirectsToSlash(response, request.URL):
+		// Starlette sends /metrics to /metrics/ where the exporter is a mounted application.
+		return c.do(ctx, method, path+"/", body)
+	case response.StatusCode/100 != 2:
+		return nil, nil, &StatusError{path, response.StatusCode, c.key != ""}
+	case err != nil:
+		return nil, nil, fmt.Errorf("%s: %w", path, err)
+	case len(answer) > maxAnswerBytes:
+		return nil, nil, fmt.Errorf("%s: the answer is over %d MiB", path, maxAnswerBytes>>20)
+	}
+	return answer, response.Header, nil
+}
+
+func redirectsToSlash(response *http.Response, from *url.URL) bool {
+	to, err := response.Location()
+	return err == nil && to.Path == from.Path+"/" && from.Path[len(from.Path)-1] != '/'
+}
