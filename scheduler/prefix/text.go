@@ -1,0 +1,212 @@
+package prefix
+
+import "sync/atomic"
+
+const (
+	// A text slot's value is a fork count above the epoch of the block's last use.
+	epochBits = 20
+	epochMask = 1<<epochBits - 1
+	oneFork   = 1 << epochBits
+	forkMask  = 3 << epochBits
+
+	// An epoch ends when this fraction of the cache has been filled with new tokens.
+	epochsPerCache = 128
+	// Evicted blocks are remembered for this many epochs, to show when the cache is larger than thought.
+	epochsKept = 4 * epochsPerCache
+
+	tokensPerSlot = 16
+)
+
+// A TextIndex predicts what one engine has cached from the prompts sent to it. It ages blocks as an
+// LRU cache does: a block is gone once a cache's worth of distinct tokens has been used after it.
+//
+// All methods are lock-free and safe for concurrent use. Its memory depends only on its capacity.
+type TextIndex struct {
+	table    atomic.Pointer[table] // replaced by SetCapacity, Clear and Import
+	capacity atomic.Int64          // tokens; written by SetCapacity
+
+	// Record writes the rest.
+	epoch     atomic.Uint32
+	oldest    atomic.Uint32 // the greatest age, in epochs, that is still cached
+	newTokens atomic.Int64  // added in this epoch
+	lastUsed  [epochsKept]atomic.Int64
+}
+
+// NewTextIndex returns an empty index for a cache of the given size.
+func NewTextIndex(capacityTokens int) *TextIndex {
+	x := &TextIndex{}
+	x.table.Store(newTable(capacityTokens / tokensPerSlot))
+	x.SetCapacity(capacityTokens)
+	return x
+}
+
+// Capacity is the size of the modelled cache in tokens.
+func (x *TextIndex) Capacity() int { return int(x.capacity.Load()) }
+
+// MemoryBytes is the size of the index's table.
+func (x *TextIndex) MemoryBytes() int { return x.table.Load().slots() * 8 }
+
+// SetCapacity changes the size of the modelled cache and keeps the entries. The table only grows.
+func (x *TextIndex) SetCapacity(tokens int) {
+	x.capacity.Store(int64(max(tokens, epochsPerCache)))
+	epoch := x.epoch.Load()
+	if old := x.table.Load(); tableSlots(tokens/tokensPerSlot) > old.slots() {
+		grown := newTable(tokens / tokensPerSlot)
+		for word := range old.words {
+			victim(grown.bucket(word), epoch).Store(word)
+		}
+		x.table.CompareAndSwap(old, grown)
+	}
+	x.evict(epoch)
+}
+
+// Clear forgets every block.
+func (x *TextIndex) Clear() {
+	x.table.Store(newTable(x.table.Load().slots()))
+	for i := range x.lastUsed {
+		x.lastUsed[i].Store(0)
+	}
+	x.evict(x.epoch.Load())
+}
+
+// age counts the epochs since a word was written. A reader's epoch may lag a writer's by a few.
+func age(word uint64, epoch uint32) uint32 {
+	if a := (epoch - uint32(word)) & epochMask; a < epochMask-epochsPerCache {
+		return a
+	}
+	return 0
+}
+
+// victim is the slot that a new entry takes: an empty one, or else the least recently used.
+func victim(b *bucket, epoch uint32) *atomic.Uint64 {
+	slot, oldest := &b[0], uint32(0)
+	for i := range b {
+		word := b[i].Load()
+		if word == 0 {
+			return &b[i]
+		}
+		if a := age(word, epoch); a > oldest {
+			slot, oldest = &b[i], a
+		}
+	}
+	return slot
+}
+
+// Match returns how many leading blocks of c are cached. Any guess is allowed; a right one is faster.
+func (x *TextIndex) Match(c *Chain, guess int) int {
+	return x.match(c, guess, x.oldest.Load())
+}
+
+// MatchRecent is Match over only the prompts that brought about the last newTokens to the cache.
+func (x *TextIndex) MatchRecent(c *Chain, guess, newTokens int) int {
+	epochs := min(int64(newTokens)*epochsPerCache/x.capacity.Load()+1, int64(x.oldest.Load()))
+	return x.match(c, guess, uint32(epochs))
+}
+
+func (x *TextIndex) match(c *Chain, guess int, oldest uint32) int {
+	t, epoch := x.table.Load(), x.epoch.Load()
+	return longestPrefix(c.Len(), guess, func(block int) bool {
+		slot, word := t.find(c.hashes[block])
+		return slot != nil && age(word, epoch) <= oldest
+	})
+}
+
+// Forks counts, up to 3, the recorded prompts whose match ended after exactly these blocks. Each turn
+// of a conversation ends its match somewhere new, so a repeated count marks a prefix that many share.
+func (x *TextIndex) Forks(c *Chain, blocks int) int {
+	if blocks == 0 {
+		return 0
+	}
+	_, word := x.table.Load().find(c.hashes[blocks-1])
+	return int(word & forkMask >> epochBits)
+}
+
+// A Reuse describes the least recently used part of a prompt that the index had seen before, evicted
+// or not. Whether the engine still had that part tells whether its cache is larger than DepthTokens.
+type Reuse struct {
+	FromTokens, ToTokens int // where the part lies in the prompt
+	DepthTokens          int // distinct tokens used since
+}
+
+// Record notes that the engine was sent c, a prompt of promptTokens.
+func (x *TextIndex) Record(c *Chain, promptTokens int) Reuse {
+	if c.Len() == 0 {
+		return Reuse{}
+	}
+	t, epoch, oldest := x.table.Load(), x.epoch.Load(), x.oldest.Load()
+	// Loads overlap their cache misses; the atomic stores below would take them one at a time.
+	for _, hash := range c.hashes {
+		t.bucket(hash)[0].Load()
+	}
+
+	var reuse Reuse
+	known, cached := 0, 0
+	for known < len(c.hashes) {
+		end, runAge := refreshRun(t, c, known, epoch)
+		if end == known {
+			break
+		}
+		reuse = Reuse{c.Tokens(known, promptTokens), c.Tokens(end, promptTokens), x.depth(epoch, runAge)}
+		x.lastUsed[(epoch-runAge)%epochsKept].Add(int64(reuse.FromTokens - reuse.ToTokens))
+		if known = end; runAge <= oldest {
+			cached = end
+		}
+	}
+	if cached > 0 {
+		if slot, word := t.find(c.hashes[cached-1]); slot != nil && word&forkMask != forkMask {
+			slot.CompareAndSwap(word, word+oneFork)
+		}
+	}
+	for _, hash := range c.hashes[known:] {
+		slot, _ := t.find(hash)
+		if slot == nil {
+			slot = victim(t.bucket(hash), epoch)
+		}
+		slot.Store(hash&^valueMask | uint64(epoch&epochMask))
+	}
+
+	x.lastUsed[epoch%epochsKept].Add(int64(promptTokens))
+	added := x.newTokens.Add(int64(promptTokens - c.Tokens(cached, promptTokens)))
+	if added >= x.capacity.Load()/epochsPerCache && x.newTokens.CompareAndSwap(added, 0) {
+		x.lastUsed[(x.epoch.Load()+1)%epochsKept].Store(0)
+		x.evict(x.epoch.Add(1))
+	}
+	return reuse
+}
+
+// refreshRun moves to the present epoch the blocks from start on that were last used together.
+func refreshRun(t *table, c *Chain, start int, epoch uint32) (end int, runAge uint32) {
+	for end = start; end < len(c.hashes); end++ {
+		slot, word := t.find(c.hashes[end])
+		a := age(word, epoch)
+		if slot == nil || a >= epochsKept || end > start && a != runAge {
+			break
+		}
+		if runAge = a; a > 0 {
+			slot.Store(word&^epochMask | uint64(epoch&epochMask))
+		}
+	}
+	return end, runAge
+}
+
+// depth is the number of distinct tokens used since the middle of the epoch of the given age.
+func (x *TextIndex) depth(epoch, age uint32) int {
+	tokens := max(x.lastUsed[(epoch-age)%epochsKept].Load(), 0) / 2
+	for a := range age {
+		tokens += max(x.lastUsed[(epoch-a)%epochsKept].Load(), 0)
+	}
+	return int(tokens)
+}
+
+// evict finds the oldest epoch that still mostly fits in the cache.
+func (x *TextIndex) evict(epoch uint32) {
+	room, a := x.capacity.Load(), uint32(0)
+	for ; a < epochsKept; a++ {
+		tokens := max(x.lastUsed[(epoch-a)%epochsKept].Load(), 0)
+		if a > 1 && tokens/2 > room {
+			break
+		}
+		room -= tokens
+	}
+	x.oldest.Store(a - 1)
+}
