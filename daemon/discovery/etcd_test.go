@@ -1,0 +1,134 @@
+//go:build ops
+
+package discovery
+
+import (
+	"errors"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	clientv3 "go.etcd.io/etcd/client/v3"
+
+	"warmpath/daemon/discovery/etcdtest"
+)
+
+func viaEtcd(server *etcdtest.Server, register ...Endpoint) Config {
+	return Config{Etcd: &Etcd{Endpoints: []string{server.URL}, LeaseTTL: 10 * time.Second, Register: register}}
+}
+
+func must[T any](t *testing.T) func(T, error) {
+	return func(_ T, err error) {
+		t.Helper()
+		if err != nil {
+			t.Fatal(err)
+		}
+	}
+}
+
+func TestEtcdSharesEndpointsAndDrains(t *testing.T) {
+	t.Parallel()
+	server := etcdtest.Start(t)
+	a, b := startNode(t, "", viaEtcd(server, Endpoint{URL: "a:1/", Pool: "p"})), startNode(t, "", viaEtcd(server))
+	client, put := server.Client(), must[*clientv3.PutResponse](t)
+	put(client.Put(t.Context(), "/warmpath/v1/endpoints/typo", "no-port"))
+	put(client.Put(t.Context(), "/warmpath-other/v1/endpoints/x", "x:1"))
+	put(client.Put(t.Context(), "/warmpath/v1/endpoints/by-hand", "c:1"))
+	a.awaitFleet("a:1 pool=p, c:1")
+	b.awaitFleet("a:1 pool=p, c:1")
+
+	const url = "http://a:1"
+	a.inflight.Store(&map[string]int{url: 100})
+	b.inflight.Store(&map[string]int{url: 3})
+	put(client.Put(t.Context(), "/warmpath/v1/balancers/stuck", `{"drains":{"http://a:1":{"revision":1}}}`))
+	if err := a.Drain(t.Context(), url); err != nil || a.fleet() != "a:1 pool=p, c:1, drained a:1" {
+		t.Fatalf("after Drain returned %v the fleet is %q", err, a.fleet())
+	}
+	b.awaitFleet("a:1 pool=p, c:1, drained a:1")
+	a.await("b's streams and the stuck balancer", func() bool { return a.Elsewhere(url) == 3 && a.Unconfirmed(url) == 1 })
+	must[*clientv3.DeleteResponse](t)(client.Delete(t.Context(), "/warmpath/v1/balancers/stuck"))
+	b.inflight.Store(&map[string]int{})
+	a.await("the drain's end", func() bool { return a.Elsewhere(url) == 0 && a.Unconfirmed(url) == 0 })
+
+	a.Close()
+	b.awaitFleet("c:1, drained a:1")
+	if err := b.Undrain(t.Context(), url); err != nil || b.fleet() != "c:1" {
+		t.Fatalf("after Undrain returned %v the fleet is %q", err, b.fleet())
+	}
+}
+
+func TestEtcdOutageKeepsTheFleet(t *testing.T) {
+	t.Parallel()
+	server, dir := etcdtest.Start(t), t.TempDir()
+	a, b := startNode(t, "", viaEtcd(server, Endpoint{URL: "a:1"})), startNode(t, dir, viaEtcd(server))
+	b.awaitFleet("a:1")
+	if err := b.Drain(t.Context(), "http://a:1"); err != nil {
+		t.Fatal(err)
+	}
+	const fleet = "a:1, drained a:1"
+	a.awaitFleet(fleet)
+
+	server.Kill()
+	a.awaitFailure("", fleet)
+	if err := a.Undrain(t.Context(), "http://a:1"); err == nil || a.Unconfirmed("http://a:1") == 0 {
+		t.Errorf("without etcd, Undrain returned %v and %d balancers are unconfirmed", err, a.Unconfirmed("http://a:1"))
+	}
+	b.Close()
+	b = startNode(t, dir, viaEtcd(server))
+	b.awaitFailure("", fleet)
+
+	server.Restart()
+	b.awaitFleet(fleet)
+	if got := b.history(); len(got) != 1 {
+		t.Errorf("the fleet wavered: %q", got)
+	}
+
+	server.Kill()
+	server.Wipe()
+	server.Restart()
+	b.awaitFleet("a:1") // registered anew, under a new lease
+}
+
+func TestRegistrationOutlivesItsPredecessor(t *testing.T) {
+	t.Parallel()
+	server := etcdtest.Start(t)
+	config := viaEtcd(server, Endpoint{URL: "a:1"})
+	observer, old := startNode(t, "", viaEtcd(server)), startNode(t, "", config)
+	old.awaitFleet("a:1")
+	startNode(t, "", config).awaitFleet("a:1")
+	old.Close()
+	client := server.Client()
+	must[*clientv3.PutResponse](t)(client.Put(t.Context(), "/warmpath/v1/endpoints/b", "b:1"))
+	observer.awaitFleet("a:1, b:1")
+	if got := observer.history(); slices.Contains(got, "") || slices.Contains(got, "b:1") {
+		t.Errorf("the registration lapsed: %q", got)
+	}
+
+	must[*clientv3.DeleteResponse](t)(client.Delete(t.Context(), "/warmpath/v1/endpoints/", clientv3.WithPrefix()))
+	observer.awaitFleet("a:1")
+}
+
+func TestEtcdPassword(t *testing.T) {
+	t.Parallel()
+	server := etcdtest.Start(t)
+	client, ctx := server.Client(), t.Context()
+	_, added := client.UserAdd(ctx, "root", "secret")
+	_, role := client.RoleAdd(ctx, "root")
+	_, granted := client.UserGrantRole(ctx, "root", "root")
+	_, enabled := client.AuthEnable(ctx)
+	if err := errors.Join(added, role, granted, enabled); err != nil {
+		t.Fatal(err)
+	}
+	config := viaEtcd(server, Endpoint{URL: "a:1"})
+	config.Etcd.Username, config.Etcd.PasswordFile = "root", filepath.Join(t.TempDir(), "password")
+	if err := startNode(t, "", Config{}).Configure(ctx, config); err == nil || !strings.Contains(err.Error(), "password_file") {
+		t.Errorf("a missing password file gave %v", err)
+	}
+	save(t, config.Etcd.PasswordFile, "wrong\n")
+	n := startNode(t, "", config)
+	n.awaitFailure("authentication failed", "")
+	save(t, config.Etcd.PasswordFile, "secret\r\n")
+	n.awaitFleet("a:1")
+}
