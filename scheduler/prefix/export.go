@@ -34,7 +34,8 @@ func (x *TextIndex) Export() []byte {
 	return le.AppendUint32(out, crc32.ChecksumIEEE(out))
 }
 
-// Import replaces the index's contents with an export. On an error the index is unchanged.
+// Import merges an export into the index, and takes its capacity. Each block keeps the more recent of
+// its two ages, so importing twice or under traffic is harmless. On an error nothing changes.
 func (x *TextIndex) Import(data []byte) error {
 	le := binary.LittleEndian
 	if len(data) < len(exportMagic)+8+4 || string(data[:len(exportMagic)]) != exportMagic {
@@ -53,16 +54,24 @@ func (x *TextIndex) Import(data []byte) error {
 		return fmt.Errorf("affinity export has an impossible cache size of %d tokens", capacity)
 	}
 
-	t := newTable(max(int(capacity)/tokensPerSlot, x.table.Load().slots()))
+	x.SetCapacity(int(capacity))
+	t, ownEpoch := x.table.Load(), x.epoch.Load()
 	for i := headerWords; i < len(body)/8; i++ {
-		victim(t.bucket(word(i)), epoch).Store(word(i))
+		entry, entryAge := word(i), age(word(i), epoch)
+		slot, own := t.find(entry)
+		if entryAge >= epochsKept || slot != nil && age(own, ownEpoch) <= entryAge {
+			continue
+		}
+		if slot == nil {
+			slot = victim(t.bucket(entry), ownEpoch)
+		}
+		slot.Store(entry&^epochMask | uint64((ownEpoch-entryAge)&epochMask))
 	}
-	for i := range x.lastUsed {
-		x.lastUsed[i].Store(int64(min(word(3+i), MaxCapacityTokens)))
+	for a := range uint32(epochsKept) {
+		tokens := int64(min(word(3+int((epoch-a)%epochsKept)), MaxCapacityTokens))
+		own := &x.lastUsed[(ownEpoch-a)%epochsKept]
+		own.Store(max(own.Load(), tokens))
 	}
-	x.capacity.Store(int64(capacity))
-	x.epoch.Store(epoch)
-	x.table.Store(t)
-	x.evict(epoch)
+	x.evict(ownEpoch)
 	return nil
 }

@@ -22,7 +22,7 @@ const (
 //
 // All methods are lock-free and safe for concurrent use. Its memory depends only on its capacity.
 type TextIndex struct {
-	table    atomic.Pointer[table] // replaced by SetCapacity, Clear and Import
+	table    atomic.Pointer[table] // replaced by SetCapacity and Clear
 	capacity atomic.Int64          // tokens; written by SetCapacity
 
 	// Record writes the rest.

@@ -1,0 +1,268 @@
+package scheduler
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/zeebo/xxh3"
+
+	"warmpath/guards"
+	"warmpath/scheduler/prefix"
+)
+
+const (
+	// DefaultCacheTokens is the cache size assumed until one is declared or learnt.
+	DefaultCacheTokens = 1 << 20
+	// DefaultStaleAfter is how long a scrape is believed.
+	DefaultStaleAfter = 5 * time.Second
+)
+
+// EndpointOptions configure an Endpoint. Zero values mean defaults.
+type EndpointOptions struct {
+	Limit       int // requests in flight; zero for no limit
+	CacheTokens int // the size of the engine's prefix cache, if known
+	StaleAfter  time.Duration
+	Clock       Clock // must be the scheduler's
+}
+
+// An Endpoint is what the scheduler knows of one engine or data-parallel rank. It should live as long as
+// that engine is in the fleet, and be used with one Scheduler. Its methods are safe for concurrent use.
+type Endpoint struct {
+	id         string
+	idHash     uint64
+	clock      Clock
+	staleAfter time.Duration
+
+	gauge   guards.Gauge
+	weight  atomic.Uint64               // float64 bits; written by SetWeight
+	scraped atomic.Pointer[observation] // written by Observe and Restarted
+
+	text    *prefix.TextIndex
+	version atomic.Uint32 // counts changes to text, so that a waiting request knows to match again
+
+	// Written when a request is placed.
+	openings atomic.Int32  // recent new conversations; negative until first compared with other endpoints
+	lastTurn atomic.Uint64 // when a baseline policy last chose it
+
+	// Written by tickets.
+	prefill prefillModel
+	cache   cacheModel
+	stay    atomic.Int64 // the mean time that a lease is held
+	totals  hitTotals
+
+	// Written under the waiting room's mutex.
+	waiters   atomic.Int32 // waiting requests that have it as a candidate
+	scheduler atomic.Pointer[Scheduler]
+	plan      plan
+
+	tokens prefix.TokenIndex
+}
+
+// NewEndpoint returns an open endpoint. Balancers agree on placement only if they use the same id.
+func NewEndpoint(id string, opts EndpointOptions) *Endpoint {
+	e := &Endpoint{
+		id:         id,
+		idHash:     xxh3.HashString(id),
+		clock:      orSystemClock(opts.Clock),
+		staleAfter: cmp.Or(opts.StaleAfter, DefaultStaleAfter),
+		text:       prefix.NewTextIndex(min(cmp.Or(max(opts.CacheTokens, 0), DefaultCacheTokens), prefix.MaxCapacityTokens)),
+	}
+	e.openings.Store(-1)
+	e.gauge.SetLimit(opts.Limit)
+	e.SetWeight(1)
+	e.SetCacheTokens(opts.CacheTokens)
+	return e
+}
+
+// ID is the name that the endpoint was made with.
+func (e *Endpoint) ID() string { return e.id }
+
+// Inflight is the number of tickets held on the endpoint.
+func (e *Endpoint) Inflight() int { return e.gauge.Load().Requests() }
+
+// Closed reports whether the endpoint is closed.
+func (e *Endpoint) Closed() bool { return e.gauge.Load().Closed() }
+
+// Close stops new requests, waiting ones included. Once it returns, Inflight can only fall.
+func (e *Endpoint) Close() {
+	if !e.Closed() {
+		e.gauge.Close()
+		if s := e.scheduler.Load(); s != nil && e.waiters.Load() > 0 {
+			s.refuseStranded()
+			s.dispatch()
+		}
+	}
+}
+
+// Open undoes Close.
+func (e *Endpoint) Open() {
+	e.gauge.Open()
+	e.wakeWaiters()
+}
+
+// SetLimit caps the requests in flight. Zero removes the cap.
+func (e *Endpoint) SetLimit(requests int) {
+	e.gauge.SetLimit(requests)
+	e.wakeWaiters()
+}
+
+// SetWeight gives the endpoint that fraction, from 0 to 1, of the requests it would otherwise get.
+// It still takes those for which no other endpoint has room.
+func (e *Endpoint) SetWeight(weight float64) { e.weight.Store(math.Float64bits(fraction(weight))) }
+
+// Weight is the value given to SetWeight.
+func (e *Endpoint) Weight() float64 { return math.Float64frombits(e.weight.Load()) }
+
+// fraction clamps to [0, 1], with NaN as 0.
+func fraction(v float64) float64 {
+	if v > 0 {
+		return min(v, 1)
+	}
+	return 0
+}
+
+// SetCacheTokens declares the size of the engine's prefix cache, which is where learning starts from.
+// Repeating the same size, or giving zero, changes nothing.
+func (e *Endpoint) SetCacheTokens(tokens int) {
+	tokens = min(tokens, prefix.MaxCapacityTokens)
+	if tokens > 0 && e.cache.declared.Swap(int64(tokens)) != int64(tokens) {
+		e.text.SetCapacity(tokens)
+	}
+}
+
+// Restarted forgets what the engine had cached, and its scraped load. Leases are untouched.
+func (e *Endpoint) Restarted() {
+	e.text.Clear()
+	e.tokens.Clear()
+	e.scraped.Store(nil)
+	e.openings.Store(-1)
+	e.version.Add(1)
+}
+
+// Tokens is the index that the engine's KV events feed.
+func (e *Endpoint) Tokens() *prefix.TokenIndex { return &e.tokens }
+
+// ExportAffinity serialises, with a version, which prompts the engine is believed to have cached.
+func (e *Endpoint) ExportAffinity() []byte { return e.text.Export() }
+
+// ImportAffinity merges in another process's ExportAffinity. It may be repeated, and under traffic.
+func (e *Endpoint) ImportAffinity(data []byte) error {
+	if err := e.text.Import(data); err != nil {
+		return fmt.Errorf("import affinity of %s: %w", e.id, err)
+	}
+	e.version.Add(1)
+	return nil
+}
+
+func (e *Endpoint) wakeWaiters() {
+	if e.waiters.Load() > 0 {
+		e.scheduler.Load().dispatch()
+	}
+}
+
+// ScrapedLoad is an engine's own account of its load, from every client.
+type ScrapedLoad struct {
+	Running        int
+	Waiting        int
+	WaitingTokens  int      // uncached tokens of the waiting requests; zero when not reported
+	KVUsage        float64  // the fraction of KV memory that running requests pin
+	ActiveAdapters []string // LoRA adapters that are loaded on the GPU
+}
+
+// An observation is a scrape, split into this balancer's load and that of others.
+type observation struct {
+	ScrapedLoad
+	expires time.Duration
+	own     int // leases held at the time
+
+	foreign        int // requests that are not ours
+	foreignWaiting int
+	// Moving means, whose ratio is the share of the engine's work that others send.
+	meanForeign, meanTotal float64
+}
+
+// Observe records a scrape. If no other follows within StaleAfter, only leases count as load.
+func (e *Endpoint) Observe(load ScrapedLoad) {
+	load.Running = min(max(load.Running, 0), guards.MaxRequests)
+	load.Waiting = min(max(load.Waiting, 0), guards.MaxRequests)
+	load.WaitingTokens = max(load.WaitingTokens, 0)
+	load.KVUsage = fraction(load.KVUsage)
+	load.ActiveAdapters = slices.Clone(load.ActiveAdapters)
+
+	now := e.clock.Now()
+	last := cmp.Or(e.observed(now), &observation{})
+	next := &observation{ScrapedLoad: load, expires: now + e.staleAfter, own: e.Inflight()}
+	// The engine counted at some moment since the last scrape, so allow for the higher of our counts.
+	total := load.Running + load.Waiting
+	next.foreign = max(total-max(next.own, last.own), 0)
+	if next.foreign > 0 {
+		next.foreignWaiting = (load.Waiting*next.foreign + total - 1) / total
+	}
+	next.meanForeign = last.meanForeign + (float64(next.foreign)-last.meanForeign)/meanSamples
+	next.meanTotal = last.meanTotal + (float64(total)-last.meanTotal)/meanSamples
+	e.scraped.Store(next)
+	e.wakeWaiters()
+}
+
+// observed is the last scrape, or nil when there is none or it is stale.
+func (e *Endpoint) observed(now time.Duration) *observation {
+	if o := e.scraped.Load(); o != nil && now < o.expires {
+		return o
+	}
+	return nil
+}
+
+type hitTotals struct {
+	requests, prompt, best, predicted, confirmedPrompt, confirmed atomic.Uint64
+}
+
+// Stats is a reading of an Endpoint.
+type Stats struct {
+	Inflight            int
+	Limit               int
+	QueuedPrefillTokens int
+	ForeignRequests     int     // at the last scrape, beyond this balancer's own
+	Scraped             bool    // a recent scrape is in use
+	KVUsage             float64 // from that scrape
+	PrefillRate         float64 // tokens a second; zero until learnt
+	CacheTokens         int     // declared, then adjusted by what the engine confirms
+	IndexBytes          int     // of the text index
+	KVEvents            prefix.Coverage
+
+	// Totals since the endpoint was made. The confirmed hit rate is the ratio of the last two, which
+	// cover only responses that reported their cached tokens.
+	Requests              uint64
+	PromptTokens          uint64
+	BestTokens            uint64 // cached on the warmest candidate, whichever was chosen
+	PredictedTokens       uint64
+	ConfirmedPromptTokens uint64
+	ConfirmedTokens       uint64
+}
+
+// Stats reads the endpoint.
+func (e *Endpoint) Stats() Stats {
+	now, load := e.clock.Now(), e.gauge.Load()
+	stats := Stats{
+		Inflight:              load.Requests(),
+		Limit:                 e.gauge.Limit(),
+		QueuedPrefillTokens:   load.PrefillTokens(),
+		PrefillRate:           e.prefill.rate(now),
+		CacheTokens:           e.text.Capacity(),
+		IndexBytes:            e.text.MemoryBytes(),
+		KVEvents:              e.tokens.Coverage(),
+		Requests:              e.totals.requests.Load(),
+		PromptTokens:          e.totals.prompt.Load(),
+		BestTokens:            e.totals.best.Load(),
+		PredictedTokens:       e.totals.predicted.Load(),
+		ConfirmedPromptTokens: e.totals.confirmedPrompt.Load(),
+		ConfirmedTokens:       e.totals.confirmed.Load(),
+	}
+	if o := e.observed(now); o != nil {
+		stats.Scraped, stats.ForeignRequests, stats.KVUsage = true, o.foreign, o.KVUsage
+	}
+	return stats
+}

@@ -1,0 +1,72 @@
+package scheduler
+
+import (
+	"time"
+
+	"warmpath/scheduler/prefix"
+)
+
+const (
+	// offloadSaving is the share of a block's prefill that is saved by loading it from another tier.
+	offloadSaving = 0.75
+	// hintLifetime is how long after its first token a prompt may be missing from the KV events.
+	hintLifetime = 2 * time.Second
+	// sharedForks is how many prompts must have left a prefix at its end for it to count as shared.
+	sharedForks = 2
+)
+
+// A match is what one endpoint is believed to have cached of a prompt.
+type match struct {
+	version uint32 // of the endpoint's text index, when matched
+	blocks  int    // in the text index
+	tokens  int    // from the best source
+	exact   bool   // that source is the KV events
+}
+
+// matchAll brings the candidates' matches up to date. The first call matches them all.
+func (p *pick) matchAll(now time.Duration) {
+	if p.req.DecodeOnly {
+		return
+	}
+	guessBlocks, guessStrides := 0, 0
+	for i, e := range p.req.Candidates {
+		m, version := &p.candidates[i].match, e.version.Load()
+		if p.matched && m.version == version {
+			continue
+		}
+		blocks := e.text.Match(p.req.Chain, guessBlocks)
+		*m = match{version: version, blocks: blocks, tokens: p.req.Chain.Tokens(blocks, p.promptTokens)}
+		guessBlocks = blocks
+		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && len(p.req.TokenIDs) >= prefix.StrideTokens {
+			guessStrides = p.matchTokens(e, m, coverage, guessStrides, now)
+		}
+	}
+	p.matched = true
+}
+
+// matchTokens corrects a text match with the engine's own account, and returns the strides on its GPU.
+func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, guess int, now time.Duration) int {
+	if p.tokenChain.Len() == 0 {
+		p.tokenChain.Set(p.req.TokenIDs, p.req.Adapter, p.req.CacheSalt)
+	}
+	gpu, anyTier := e.tokens.Match(&p.tokenChain, guess)
+	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), p.promptTokens)
+
+	// The events refute a text match only if they are complete, and stop clearly short of both the
+	// text match and the ids at hand. Prompts that the engine has yet to announce still stand.
+	refuted := coverage == prefix.CoverageComplete && anyTier < p.tokenChain.Len() && m.tokens > tokens+minSampleTokens
+	if refuted {
+		queued := e.gauge.Load().PrefillTokens()
+		lastWork := time.Duration(max(e.prefill.since.Load(), e.prefill.silentUntil.Load()))
+		if queued > 0 || now < lastWork+hintLifetime {
+			m.blocks = e.text.MatchRecent(p.req.Chain, m.blocks, queued)
+		} else {
+			m.blocks = 0
+		}
+		m.tokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+	}
+	if tokens+prefix.StrideTokens > m.tokens {
+		m.tokens, m.exact = max(m.tokens, tokens), true
+	}
+	return gpu
+}

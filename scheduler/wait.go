@@ -1,0 +1,352 @@
+package scheduler
+
+import (
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"warmpath/guards/admission"
+)
+
+var (
+	// An engine is sent more work once its backlog is down to leadSeconds, so that it never runs dry.
+	leadSeconds = 0.1
+	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
+	minHoldTokens = 2048
+	// ageingFactor bounds overtaking: a request is passed only by those that arrive within this many
+	// times the difference between their prefill times.
+	ageingFactor = 4.0
+)
+
+// admitShare is how much of the queue timeout a newcomer's expected wait may be. One that would
+// probably time out is better refused now.
+const admitShare = 0.8
+
+// A waiter is a request in the waiting room.
+type waiter struct {
+	admission.Entry[*waiter]
+	pick      *pick
+	ticket    *Ticket
+	done      func(error)
+	err       error
+	deadline  time.Duration
+	stage     stage
+	stopTimer func() bool
+}
+
+// A plan is an endpoint's part in one pass over the waiting room.
+type plan struct {
+	hasRoom bool
+	free    bool    // it has room, and no backlog worth holding for
+	seconds float64 // of prefill, for waiters earlier in the pass that chose it
+}
+
+// The waitingRoom holds requests for two reasons. Admission: limits leave no room. Late binding: the
+// best endpoint has a prefill backlog, and by waiting here rather than there the request can be passed
+// by shorter ones, and can still go elsewhere.
+//
+// No wake-up is lost: a waiter is counted on its endpoints before they are read, and whatever frees an
+// endpoint does so before it reads that count.
+type waitingRoom struct {
+	length atomic.Int64 // of queue; written under mu
+
+	mu        sync.Mutex
+	queue     admission.Queue[*waiter]
+	wanted    map[*Endpoint]struct{} // the waiters' candidates
+	overdue   int                    // waiters at that stage
+	finished  []*waiter              // to be told once mu is unlocked
+	wakeAt    time.Duration
+	stopTimer func() bool // of the timer for wakeAt; nil when there is none
+}
+
+// holdFor is how much longer the endpoint's backlog is worth holding requests for. Only first tokens
+// that are really awaited count, on an engine whose speed is known: a wrong guess must not stall traffic.
+func (e *Endpoint) holdFor(now time.Duration) time.Duration {
+	queued := e.gauge.Load().PrefillTokens()
+	if queued < minHoldTokens || e.prefill.serial.Load() <= 0 {
+		return 0
+	}
+	rate := e.prefill.rate(now)
+	if rate == 0 {
+		return 0
+	}
+	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-leadSeconds, 0))
+}
+
+// enqueue adds a request to the waiting room, which it may leave at once.
+func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
+	w := &waiter{pick: p, ticket: t, done: done, deadline: p.arrived + p.settings.QueueTimeout, stage: waiting}
+	w.Value, w.Priority, w.Rank = w, p.req.Priority, p.arrived
+	w.Flow = admission.Flow{Tenant: p.req.Tenant, Pool: p.req.Pool, Model: p.req.Model}
+	switch {
+	case p.mayHold():
+		w.Rank += duration(ageingFactor * float64(p.promptTokens-p.bestTokens) * p.secondsPerToken)
+	case p.req.DecodeOnly:
+		w.Priority, w.Flow = admission.High, admission.Flow{Pool: p.req.Pool, Model: p.req.Model}
+		w.Rank -= p.settings.QueueTimeout
+	}
+
+	r := &s.room
+	r.mu.Lock()
+	defer s.unlockRoom()
+	if r.wanted == nil {
+		r.wanted = map[*Endpoint]struct{}{}
+	}
+	for _, e := range p.req.Candidates {
+		e.scheduler.Store(s)
+		if e.waiters.Add(1) == 1 {
+			r.wanted[e] = struct{}{}
+		}
+	}
+	r.queue.Push(&w.Entry)
+	r.length.Add(1)
+	if !p.mayHold() {
+		r.markOverdue(w)
+	}
+	now := s.clock.Now()
+	s.pass(now)
+	if w.Queued() && !p.anyOpen() {
+		s.finish(w, ErrNoEndpoint, now)
+	}
+	if w.Queued() && !p.hasRoom() && seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
+		s.finish(w, s.refusal(w, ErrQueueFull), now)
+	}
+	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
+		s.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
+	}
+	if w.Queued() {
+		until := w.deadline
+		if w.stage == waiting {
+			until = min(until, p.arrived+p.settings.MaxHold)
+		}
+		w.stopTimer = s.clock.AfterFunc(until-now, func() { s.expire(w) })
+	}
+	return w
+}
+
+func (r *waitingRoom) markOverdue(w *waiter) {
+	if w.stage != overdue {
+		w.stage = overdue
+		r.overdue++
+	}
+}
+
+// expire ends a waiter's hold, and at its deadline ends its wait.
+func (s *Scheduler) expire(w *waiter) {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	if !w.Queued() {
+		return
+	}
+	now := s.clock.Now()
+	s.room.markOverdue(w)
+	s.pass(now)
+	switch {
+	case !w.Queued():
+	case now >= w.deadline:
+		s.placeOrRefuse(w, ErrQueueTimeout, now)
+	default:
+		w.stopTimer = s.clock.AfterFunc(w.deadline-now, func() { s.expire(w) })
+	}
+}
+
+// placeOrRefuse ends a wait. A request that is held only for a better placement is never refused.
+func (s *Scheduler) placeOrRefuse(w *waiter, cause error, now time.Duration) {
+	switch w.pick.place(w.ticket, now, overdue) {
+	case placed:
+		s.finish(w, nil, now)
+	case allClosed:
+		s.finish(w, ErrNoEndpoint, now)
+	default:
+		s.finish(w, s.refusal(w, cause), now)
+	}
+}
+
+// leave frees the place of a waiter whose client has gone.
+func (s *Scheduler) leave(w *waiter, cause error) {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	if w.Queued() {
+		now := s.clock.Now()
+		s.metrics.abandoned.Inc()
+		s.finish(w, cause, now)
+		s.pass(now)
+	}
+}
+
+// refuseStranded fails the waiters whose candidates have all closed.
+func (s *Scheduler) refuseStranded() {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	for entry := range s.room.queue.All {
+		if !entry.Value.pick.anyOpen() {
+			s.finish(entry.Value, ErrNoEndpoint, s.clock.Now())
+		}
+	}
+}
+
+// dispatch places the waiters that can now start.
+func (s *Scheduler) dispatch() {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	s.pass(s.clock.Now())
+}
+
+// pass goes through the waiters in order. Each takes its best endpoint if that is free, and otherwise
+// books its prefill there, so that those behind it see the true wait and turn to idle engines.
+func (s *Scheduler) pass(now time.Duration) {
+	r, settings := &s.room, s.settings.Load()
+	withRoom, free := 0, 0
+	count := func(e *Endpoint, by int) {
+		if e.plan.hasRoom {
+			withRoom += by
+		}
+		if e.plan.free {
+			free += by
+		}
+	}
+	replan := func(e *Endpoint) {
+		e.plan.hasRoom = e.gauge.Admits(e.gauge.Load())
+		e.plan.free = e.plan.hasRoom && e.holdFor(now) == 0
+		count(e, 1)
+	}
+	for e := range r.wanted {
+		e.plan.seconds = 0
+		replan(e)
+	}
+	for entry := range r.queue.All {
+		if free == 0 && (withRoom == 0 || r.overdue == 0) {
+			break
+		}
+		w, p := entry.Value, entry.Value.pick
+		if p.settings = settings; !p.hasRoom() {
+			continue
+		}
+		switch p.place(w.ticket, now, w.stage) {
+		case placed:
+			e := p.req.Candidates[p.chosen]
+			count(e, -1)
+			replan(e)
+			s.finish(w, nil, now)
+		case deferred:
+			c := &p.candidates[p.chosen]
+			p.req.Candidates[p.chosen].plan.seconds += float64(p.promptTokens-c.tokens) * c.secondsPerToken
+		case allFull, allClosed:
+		}
+	}
+	s.armTimer(now)
+}
+
+// armTimer arranges a pass for when the first backlog should have cleared.
+func (s *Scheduler) armTimer(now time.Duration) {
+	r, soonest := &s.room, time.Duration(0)
+	for e := range r.wanted {
+		if left := e.holdFor(now); left > 0 && (soonest == 0 || left < soonest) {
+			soonest = left
+		}
+	}
+	if r.stopTimer != nil {
+		if soonest > 0 && now < r.wakeAt && r.wakeAt <= now+soonest+time.Millisecond {
+			return
+		}
+		r.stopTimer()
+		r.stopTimer = nil
+	}
+	if soonest > 0 {
+		soonest += time.Millisecond
+		r.wakeAt, r.stopTimer = now+soonest, s.clock.AfterFunc(soonest, s.dispatch)
+	}
+}
+
+// finish takes a waiter out of the room, placed if err is nil.
+func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
+	r := &s.room
+	if err == nil {
+		r.queue.Serve(&w.Entry)
+		s.metrics.queueing.observe(now - w.pick.arrived)
+	} else {
+		r.queue.Remove(&w.Entry)
+	}
+	r.length.Add(-1)
+	if w.stage == overdue {
+		r.overdue--
+	}
+	if w.stopTimer != nil {
+		w.stopTimer()
+	}
+	for _, e := range w.pick.req.Candidates {
+		if e.waiters.Add(-1) == 0 {
+			delete(r.wanted, e)
+		}
+	}
+	w.err = err
+	r.finished = append(r.finished, w)
+}
+
+// unlockRoom unlocks the mutex and then tells the finished waiters, whose callbacks may call back in.
+func (s *Scheduler) unlockRoom() {
+	finished := s.room.finished
+	s.room.finished = nil
+	s.room.mu.Unlock()
+	for _, w := range finished {
+		w.pick.free()
+		w.done(w.err)
+	}
+}
+
+func (s *Scheduler) refusal(w *waiter, cause error) error {
+	s.metrics.refused(cause)
+	return admission.Refuse(cause, s.expectedWait(w))
+}
+
+// expectedWait estimates a waiter's time to get under the limits, from how fast places have been
+// freed. It is zero when unknown.
+func (s *Scheduler) expectedWait(w *waiter) time.Duration {
+	var perSecond, stays float64
+	rivals, known := 0, 0
+	for _, e := range w.pick.req.Candidates {
+		rivals = max(rivals, int(e.waiters.Load())-1)
+		if stay := seconds(time.Duration(e.stay.Load())); stay > 0 && !e.Closed() {
+			stays += stay
+			known++
+		}
+	}
+	if known == 0 {
+		return 0
+	}
+	// With the limits reached, the requests in flight are as many as there can be.
+	for _, e := range w.pick.req.Candidates {
+		if !e.Closed() {
+			perSecond += float64(e.Inflight()) * float64(known) / stays
+		}
+	}
+	if pool := w.pick.pool(); pool != nil && !pool.Admits(pool.Load()) {
+		perSecond = float64(pool.Limit()) * float64(known) / stays
+	}
+	if perSecond == 0 {
+		return 0
+	}
+	return duration((float64(min(s.room.queue.Ahead(&w.Entry), rivals)) + 0.5) / perSecond)
+}
+
+func (p *pick) anyOpen() bool {
+	for _, e := range p.req.Candidates {
+		if !e.Closed() {
+			return true
+		}
+	}
+	return false
+}
+
+// hasRoom reports whether the limits would let the request start.
+func (p *pick) hasRoom() bool {
+	if pool := p.pool(); pool != nil && !pool.Admits(pool.Load()) {
+		return false
+	}
+	for _, e := range p.req.Candidates {
+		if e.gauge.Admits(e.gauge.Load()) {
+			return true
+		}
+	}
+	return false
+}
