@@ -1,0 +1,13 @@
+package main
+
+// commands lists the commands in the order that help shows them.
+func commands() []command {
+	return []command{
+		{"engine", "Serve simulated engines", runEngine},
+		{"load", "Send chats at a fixed rate, and report latency and hit rate", runLoad},
+
+		// Traces.
+
+		// The daemon among its peers.
+	}
+}
