@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"runtime"
+	"syscall"
 	"unsafe"
 
 	"github.com/VictoriaMetrics/metrics"
@@ -95,4 +96,17 @@ func Share[T, Owner any](array *ebpf.Map, owner *Owner) ([]T, error) {
 	}
 	runtime.AddCleanup(owner, func(memory []byte) { _ = unix.Munmap(memory) }, memory)
 	return unsafe.Slice((*T)(unsafe.Pointer(unsafe.SliceData(memory))), count), nil
+}
+
+// Control calls use with the socket's descriptor, which stays open meanwhile.
+func Control(socket syscall.Conn, use func(fd int) error) error {
+	raw, err := socket.SyscallConn()
+	if err != nil {
+		return err
+	}
+	var result error
+	if err := raw.Control(func(fd uintptr) { result = use(int(fd)) }); err != nil {
+		return err
+	}
+	return result
 }

@@ -10,6 +10,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/VictoriaMetrics/metrics"
 	"golang.org/x/sys/unix"
 
 	"warmpath/bpf"
@@ -78,6 +79,18 @@ func Eventually(t testing.TB, what string, condition func() bool) {
 	for deadline := time.Now().Add(30 * time.Second); !condition(); time.Sleep(time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("timed out waiting until %s", what)
+		}
+	}
+}
+
+// WantMetrics fails the test unless the set's text holds each of the lines.
+func WantMetrics(t *testing.T, set *metrics.Set, lines ...string) {
+	t.Helper()
+	var text strings.Builder
+	set.WritePrometheus(&text)
+	for _, line := range lines {
+		if !strings.Contains(text.String(), line+"\n") {
+			t.Errorf("metrics lack %s:\n%s", line, &text)
 		}
 	}
 }

@@ -9,6 +9,8 @@ import (
 	"syscall"
 
 	"golang.org/x/sys/unix"
+
+	"warmpath/bpf"
 )
 
 // claim opens a group's first listener. It allows sharing only once it listens, so it is refused
@@ -27,7 +29,9 @@ func claim(addr string) (net.Listener, error) {
 // join opens one more listener in member's group.
 func join(member net.Listener) (net.Listener, error) {
 	return listen(member.Addr().String(), func(_, _ string, raw syscall.RawConn) error {
-		return controlRaw(raw, sharePort)
+		var result error
+		err := raw.Control(func(fd uintptr) { result = sharePort(int(fd)) })
+		return errors.Join(err, result)
 	})
 }
 
@@ -74,17 +78,5 @@ func sharePort(fd int) error {
 }
 
 func control(listener net.Listener, use func(fd int) error) error {
-	raw, err := listener.(syscall.Conn).SyscallConn()
-	if err != nil {
-		return err
-	}
-	return controlRaw(raw, use)
-}
-
-func controlRaw(raw syscall.RawConn, use func(fd int) error) error {
-	var result error
-	if err := raw.Control(func(fd uintptr) { result = use(int(fd)) }); err != nil {
-		return err
-	}
-	return result
+	return bpf.Control(listener.(syscall.Conn), use)
 }

@@ -104,17 +104,6 @@ func wantSpread(t *testing.T, byWorker [][]net.Conn, want ...int) {
 	}
 }
 
-func wantMetrics(t *testing.T, set *metrics.Set, lines ...string) {
-	t.Helper()
-	var text bytes.Buffer
-	set.WritePrometheus(&text)
-	for _, line := range lines {
-		if !strings.Contains(text.String(), line+"\n") {
-			t.Errorf("metrics lack %s:\n%s", line, &text)
-		}
-	}
-}
-
 func TestLeastConnections(t *testing.T) {
 	bpftest.Require(t)
 	set := metrics.NewSet()
@@ -128,7 +117,7 @@ func TestLeastConnections(t *testing.T) {
 	}
 	bpftest.Eventually(t, "worker 2 is idle", func() bool { return g.program.loads[2].open.Load() == 0 })
 	wantSpread(t, connect(t, g, 10), 0, 0, 10, 0)
-	wantMetrics(t, set, "warmpath_fastpath_steered_total 50", `warmpath_fastpath_active{feature="steer"} 1`)
+	bpftest.WantMetrics(t, set, "warmpath_fastpath_steered_total 50", `warmpath_fastpath_active{feature="steer"} 1`)
 }
 
 func TestBurstSpreadsBeforeAnyAccept(t *testing.T) {
@@ -231,7 +220,7 @@ func TestFallsBackWithoutCapabilities(t *testing.T) {
 	if status := g.Status(); status.Active || status.Reason != bpf.NoCapability || !strings.Contains(log.String(), "CAP_BPF") {
 		t.Errorf("status %+v, log %q", status, &log)
 	}
-	wantMetrics(t, set, "warmpath_fastpath_steered_total 0", `warmpath_fastpath_active{feature="steer"} 0`,
+	bpftest.WantMetrics(t, set, "warmpath_fastpath_steered_total 0", `warmpath_fastpath_active{feature="steer"} 0`,
 		`warmpath_fastpath_fallback_total{feature="steer",reason="no_capability"} 1`)
 	if err := Probe(); !errors.Is(err, bpf.ErrNoCapability) {
 		t.Errorf("with steering required: got %v", err)
