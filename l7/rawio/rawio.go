@@ -13,10 +13,19 @@ import (
 const MaxParts = 8
 
 // Read returns 0 and no error at the end of the stream, and syscall.EAGAIN if nothing is waiting.
-func Read(fd uintptr, p []byte) (int, error) {
+func Read(fd uintptr, p []byte) (int, error) { return receive(fd, p, syscall.MSG_DONTWAIT) }
+
+// Peek returns syscall.EAGAIN if the socket is open and has nothing to read. It consumes nothing.
+func Peek(fd uintptr) error {
+	var one [1]byte
+	_, err := receive(fd, one[:], syscall.MSG_DONTWAIT|syscall.MSG_PEEK)
+	return err
+}
+
+func receive(fd uintptr, p []byte, flags uintptr) (int, error) {
 	for {
 		n, _, errno := syscall.RawSyscall6(syscall.SYS_RECVFROM, fd,
-			uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), syscall.MSG_DONTWAIT, 0, 0)
+			uintptr(unsafe.Pointer(unsafe.SliceData(p))), uintptr(len(p)), flags, 0, 0)
 		if errno != syscall.EINTR {
 			return result(n, errno)
 		}

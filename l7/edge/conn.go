@@ -1,0 +1,266 @@
+package edge
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/netip"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"warmpath/l7/http1"
+	"warmpath/l7/rawio"
+)
+
+// lingerTime is how long a finished connection waits for its client to close. Closing first with
+// input unread would send a reset, which can destroy a response that is still on its way.
+const lingerTime = 4 * time.Second
+
+// ErrClientStalled means that a client read nothing for Limits.WriteTimeout.
+var ErrClientStalled = errors.New("the client stopped reading")
+
+// link is the socket under a Conn.
+type link interface {
+	write(parts [][]byte, timeout time.Duration) error
+	// offer writes a short message unless that would mean waiting.
+	offer(message []byte)
+	closeWrite()
+	// close leads to Conn.linkClosed, and so must be called without Conn.mu.
+	close(reset bool)
+	detach() (net.Conn, error)
+	control(f func(fd int)) bool
+	// trim lets go of spare read buffers.
+	trim()
+}
+
+type phase uint8
+
+const (
+	idle phase = iota
+	readingHead
+	readingBody
+	// In serving, the handler's goroutine owns the request, and input only joins the backlog.
+	serving
+	lingering
+	finished
+)
+
+// Conn is one client's connection. Its exported methods are for the handler, during Serve.
+type Conn struct {
+	server *Server
+	worker int
+	peer   netip.AddrPort
+	link   link
+	ctx    context.Context
+	cancel context.CancelFunc
+	parts  [rawio.MaxParts][]byte
+	// answered is set by WriteLast, and cleared for each request.
+	answered atomic.Bool
+
+	mu    sync.Mutex
+	phase phase
+	since time.Time
+	// used is set once a request has been served.
+	used       bool
+	overLimit  bool
+	gone       bool
+	hijacked   bool
+	attachment io.Closer
+	reader
+}
+
+func newConn(s *Server, worker int, peer netip.AddrPort) *Conn {
+	c := &Conn{server: s, worker: worker, peer: peer, since: time.Now()}
+	c.ctx, c.cancel = context.WithCancel(context.Background())
+	return c
+}
+
+func (c *Conn) open(l link) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.link = l
+	c.overLimit = !c.server.add(c)
+}
+
+// Context ends when the client leaves. A half-close counts as leaving.
+func (c *Conn) Context() context.Context { return c.ctx }
+
+// Peer is the client's address.
+func (c *Conn) Peer() netip.AddrPort { return c.peer }
+
+// KeepAlive reports whether another request may follow this one.
+func (c *Conn) KeepAlive() bool {
+	return c.request.KeepAlive && c.request.whole && !c.server.draining.Load()
+}
+
+// Write sends up to rawio.MaxParts slices in order. It waits while the client is slow to read.
+func (c *Conn) Write(parts ...[]byte) error {
+	n := copy(c.parts[:], parts)
+	err := c.link.write(c.parts[:n], c.server.limits.Load().WriteTimeout)
+	clear(c.parts[:n])
+	if err != nil {
+		if errors.Is(err, ErrClientStalled) {
+			c.server.timeouts.Inc()
+		}
+		c.Reset()
+	}
+	return err
+}
+
+// WriteLast is Write for the end of a response, after which input is no longer pipelined.
+func (c *Conn) WriteLast(parts ...[]byte) error {
+	c.answered.Store(true)
+	return c.Write(parts...)
+}
+
+// Reset breaks the connection, so that the client can't take its end for the end of a body.
+func (c *Conn) Reset() {
+	c.cancel()
+	c.link.close(true)
+}
+
+// ReleaseBody lets the request's body go. Nothing may point into it afterwards.
+func (c *Conn) ReleaseBody() {
+	c.request.Body = nil
+	c.body.free(c.server)
+	c.link.trim()
+}
+
+// Control calls f with the socket's descriptor, which stays open meanwhile. It returns false,
+// without calling f, if the socket has closed or doesn't carry plain bytes.
+func (c *Conn) Control(f func(fd int)) bool { return c.link.control(f) }
+
+// Attach sets something to be closed when the connection has ended and no handler runs.
+func (c *Conn) Attach(a io.Closer) { c.attachment = a }
+
+// Attachment returns what was given to Attach, in this request or an earlier one.
+func (c *Conn) Attachment() io.Closer { return c.attachment }
+
+// Hijack hands the connection over, with any bytes that followed the request. The handler must
+// close it before Serve returns, and when the context ends.
+func (c *Conn) Hijack() (net.Conn, []byte, error) {
+	c.mu.Lock()
+	c.hijacked = true
+	c.mu.Unlock()
+	conn, err := c.link.detach()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return conn, slices.Clone(c.backlog.bytes), err
+}
+
+// serve answers the request that feed completed, and any that are pipelined behind it.
+func (c *Conn) serve() {
+	for c.next(c.answer()) {
+	}
+}
+
+func (c *Conn) answer() (keepAlive bool) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			c.server.opts.Logger.Error("a handler panicked", "cause", cause, "stack", string(debug.Stack()))
+			c.Reset()
+		}
+	}()
+	return c.server.opts.Handler.Serve(c, &c.request)
+}
+
+// next ends a request, and reports whether another is ready to be served.
+func (c *Conn) next(keepAlive bool) bool {
+	if !keepAlive {
+		c.link.closeWrite()
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.used = true
+	c.answered.Store(false)
+	c.clearRequest()
+	switch {
+	case c.gone:
+		c.finish()
+	case keepAlive:
+		c.enter(idle)
+		return c.readBacklog()
+	default:
+		c.backlog.free(c.server)
+		c.enter(lingering)
+	}
+	return false
+}
+
+func (c *Conn) enter(p phase) { c.phase, c.since = p, time.Now() }
+
+func (c *Conn) linkClosed() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.gone {
+		return
+	}
+	c.gone = true
+	if !c.hijacked {
+		c.cancel()
+	}
+	if c.phase != serving {
+		c.finish()
+	}
+}
+
+// finish runs once, when both the socket and the handler are done. The caller holds mu.
+func (c *Conn) finish() {
+	c.phase = finished
+	c.cancel()
+	c.clearRequest()
+	c.backlog.free(c.server)
+	if c.attachment != nil {
+		c.attachment.Close()
+	}
+	c.server.remove(c)
+}
+
+// expire ends a wait that has lasted too long.
+func (c *Conn) expire(now time.Time) {
+	limits := c.server.limits.Load()
+	c.mu.Lock()
+	waited, closing, late := now.Sub(c.since), false, ""
+	switch c.phase {
+	case idle:
+		closing = waited > limits.IdleTimeout || !c.used && waited > limits.HeadTimeout ||
+			c.server.draining.Load() && waited > time.Duration(c.server.idleGrace.Load())
+	case lingering:
+		closing = waited > lingerTime
+	case readingHead:
+		if waited > limits.HeadTimeout {
+			late = "the request's headers did not arrive within " + limits.HeadTimeout.String()
+		}
+	case readingBody:
+		if waited > limits.BodyTimeout {
+			late = "the request's body did not arrive within " + limits.BodyTimeout.String()
+		}
+	}
+	if late != "" {
+		c.server.timeouts.Inc()
+		c.refuse(&http1.Error{Status: 408, Cause: late})
+		go c.serve()
+	}
+	if closing {
+		// Whatever crosses the close is dropped whole, and never reaches an engine.
+		c.phase = lingering
+	}
+	c.mu.Unlock()
+	if closing {
+		c.link.close(false)
+	}
+}
+
+// abort closes the connection whatever it is doing, and reports whether that cut a request.
+func (c *Conn) abort() bool {
+	c.mu.Lock()
+	busy := c.phase > idle && c.phase <= serving
+	c.mu.Unlock()
+	c.cancel()
+	c.link.close(busy)
+	return busy
+}

@@ -1,0 +1,170 @@
+package edge
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"github.com/cloudwego/netpoll"
+	"golang.org/x/sys/unix"
+
+	"warmpath/l7/rawio"
+)
+
+// netpoll's pollers and settings belong to the whole process.
+var configureNetpoll = sync.OnceValue(func() error {
+	// A waiting poller keeps its processor, so with only one nothing else would run promptly.
+	if runtime.GOMAXPROCS(0) < 2 {
+		runtime.GOMAXPROCS(2)
+	}
+	err := netpoll.Configure(netpoll.Config{
+		PollerNum: (runtime.GOMAXPROCS(0) + 3) / 4,
+		// Above 8 KB, netpoll gives a buffer back once it is empty, so open streams hold none.
+		BufferSize: 16 << 10,
+		Runner:     runTask,
+		// It only logs clients that reset their connection.
+		LoggerOutput: io.Discard,
+	})
+	netpoll.Initialize()
+	return err
+})
+
+// runTask starts the goroutine on which netpoll calls onRequest. If that completes a request,
+// the same goroutine goes on to serve it, while netpoll is free to call onRequest again.
+func runTask(ctx context.Context, task func()) {
+	go func() {
+		task()
+		if p, ok := ctx.(*polled); ok && p.ready.CompareAndSwap(true, false) {
+			p.owner.serve()
+		}
+	}()
+}
+
+// polled is a link that netpoll reads. It is also the connection's context within netpoll.
+type polled struct {
+	context.Context
+	owner *Conn
+	conn  netpoll.Connection
+	// ready is set by onRequest and taken by runTask.
+	ready atomic.Bool
+
+	// reading guards netpoll's input buffer, and socket guards the descriptor. Both are held to
+	// set closed, so that neither is touched after it may have gone to another client.
+	reading, socket sync.Mutex
+	fd              int
+	closed          bool
+}
+
+func attachPoller(c *Conn, conn netpoll.Connection) context.Context {
+	p := &polled{Context: context.Background(), owner: c, conn: conn, fd: conn.(netpoll.Conn).Fd()}
+	// Callbacks run last to first, so this one runs before netpoll closes the descriptor.
+	_ = conn.AddCloseCallback(func(netpoll.Connection) error {
+		p.reading.Lock()
+		p.socket.Lock()
+		p.closed = true
+		p.socket.Unlock()
+		p.reading.Unlock()
+		c.linkClosed()
+		return nil
+	})
+	c.open(p)
+	return p
+}
+
+func onRequest(ctx context.Context, conn netpoll.Connection) error {
+	p := ctx.(*polled)
+	p.reading.Lock()
+	defer p.reading.Unlock()
+	reader := conn.Reader()
+	data, err := reader.Next(reader.Len())
+	if err != nil {
+		return err
+	}
+	if p.owner.feed(data) {
+		p.ready.Store(true)
+	}
+	return reader.Release()
+}
+
+// trim repeats the release in onRequest, which netpoll skips if the poller is busy with this
+// connection at that moment.
+func (p *polled) trim() {
+	p.reading.Lock()
+	defer p.reading.Unlock()
+	if !p.closed {
+		_ = p.conn.Reader().Release()
+	}
+}
+
+func (p *polled) control(f func(fd int)) bool {
+	p.socket.Lock()
+	defer p.socket.Unlock()
+	if !p.closed {
+		f(p.fd)
+	}
+	return !p.closed
+}
+
+func (p *polled) writeNow(parts [][]byte) (rest [][]byte, err error) {
+	p.socket.Lock()
+	defer p.socket.Unlock()
+	if p.closed {
+		return parts, net.ErrClosed
+	}
+	return rawio.Write(uintptr(p.fd), parts)
+}
+
+func (p *polled) write(parts [][]byte, timeout time.Duration) error {
+	rest, err := p.writeNow(parts)
+	if err != syscall.EAGAIN { //nolint:errorlint // a bare errno
+		return err
+	}
+	// The socket is full. netpoll sends the rest as the client reads, one bounded piece at a time.
+	_ = p.conn.SetWriteTimeout(timeout)
+	for _, part := range rest {
+		for len(part) > 0 {
+			n, err := p.conn.Write(part[:min(len(part), 32<<10)])
+			if errors.Is(err, netpoll.ErrWriteTimeout) {
+				return ErrClientStalled
+			} else if err != nil {
+				return err
+			}
+			part = part[n:]
+		}
+	}
+	return nil
+}
+
+func (p *polled) offer(message []byte) {
+	rest, err := p.writeNow([][]byte{message})
+	if err != nil && len(rest[0]) < len(message) {
+		p.control(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
+	}
+}
+
+func (p *polled) closeWrite() {
+	p.control(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_WR) })
+}
+
+func (p *polled) close(reset bool) {
+	if reset {
+		p.control(func(fd int) { _ = unix.SetsockoptLinger(fd, unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1}) })
+	}
+	p.conn.Close()
+}
+
+func (p *polled) detach() (net.Conn, error) {
+	duplicate, err := -1, net.ErrClosed
+	p.control(func(fd int) { duplicate, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
+	p.conn.Close()
+	if err != nil {
+		return nil, err
+	}
+	return adopt(duplicate)
+}

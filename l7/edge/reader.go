@@ -1,0 +1,250 @@
+package edge
+
+import (
+	"bytes"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"time"
+
+	"warmpath/l7/http1"
+)
+
+const (
+	// maxPipelinedBytes bounds what a client may send while its response is still to come.
+	maxPipelinedBytes = 4 << 20
+	// trustedLength is the most that is set aside for a body on its Content-Length alone.
+	trustedLength = 256 << 10
+	// keptHeadBytes is the largest head buffer that a connection keeps between requests.
+	keptHeadBytes = 2 << 10
+)
+
+// Request is one request as far as it could be read. It is valid until Serve returns.
+type Request struct {
+	http1.Request
+	// Body has no transfer coding.
+	Body []byte
+	// Err says why the request can't be served. The head may then be incomplete.
+	Err *http1.Error
+	// Received is when the last byte arrived.
+	Received time.Time
+
+	// whole is set when the connection stands at the start of the next request.
+	whole bool
+}
+
+// reader is the part of a Conn that assembles requests. Conn.mu guards it, except that the
+// request and its body belong to the handler while it is served.
+type reader struct {
+	request Request
+	head    []byte
+	framing http1.Body
+	body    buffer
+	// framed counts the body's bytes on the wire, chunk lines included.
+	framed int
+
+	backlog buffer
+	// backlogRead is how much of the backlog earlier requests have used.
+	backlogRead int
+	// dropped is set once input after the backlog had to be thrown away.
+	dropped      *http1.Error
+	droppedBytes int
+}
+
+// feed takes bytes from the socket. If it returns true, the caller must see that serve is called.
+func (c *Conn) feed(data []byte) (ready bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.phase < serving {
+		data = c.read(data)
+		ready = c.phase == serving
+	}
+	if c.phase == serving && len(data) > 0 {
+		c.hold(data)
+	}
+	return ready
+}
+
+// hold keeps input that arrives while a request is being served.
+func (c *Conn) hold(data []byte) {
+	limit := maxPipelinedBytes
+	if c.answered.Load() {
+		limit += c.server.limits.Load().BodyBytes
+	}
+	switch {
+	case c.dropped != nil:
+	case len(c.backlog.bytes)+len(data) > limit:
+		c.dropped = &http1.Error{Status: 429, Cause: fmt.Sprintf(
+			"more than %d bytes were pipelined behind an unanswered request: send this one again", maxPipelinedBytes)}
+	case !c.backlog.append(c.server, data):
+		c.dropped = c.errMemory()
+	default:
+		return
+	}
+	// A client that floods on regardless would keep a poller busy for as long as its stream lasts.
+	limit = 4 * (maxPipelinedBytes + c.server.limits.Load().BodyBytes)
+	if c.droppedBytes += len(data); c.droppedBytes > limit && c.droppedBytes-len(data) <= limit {
+		go c.Reset()
+	}
+}
+
+// readBacklog starts on the input that was held, and reports whether a request is ready.
+func (c *Conn) readBacklog() bool {
+	rest := c.read(c.backlog.bytes[c.backlogRead:])
+	if c.backlogRead = len(c.backlog.bytes) - len(rest); len(rest) == 0 {
+		c.backlog.free(c.server)
+		c.backlogRead = 0
+	}
+	if c.phase != serving && c.dropped != nil {
+		c.refuse(c.dropped)
+	}
+	return c.phase == serving
+}
+
+// read consumes data up to the end of one request, and returns what is left.
+func (c *Conn) read(data []byte) []byte {
+	if c.phase == idle {
+		// Some clients end a body with a spare line break.
+		if data = bytes.TrimLeft(data, "\r\n"); len(data) == 0 {
+			return nil
+		}
+		c.enter(readingHead)
+	}
+	var err *http1.Error
+	if c.phase == readingHead {
+		data, err = c.readHead(data)
+	}
+	if err == nil && c.phase == readingBody {
+		data, err = c.readBody(data)
+	}
+	if err != nil {
+		c.refuse(err)
+		return nil
+	}
+	return data
+}
+
+func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
+	before := len(c.head)
+	if before > 0 {
+		c.head = append(c.head, data[:min(len(data), http1.MaxHeadBytes)]...)
+	} else if data[0] < 'A' {
+		return nil, &http1.Error{Status: 400, Cause: "malformed HTTP: the request does not begin with a method (is the client using TLS?)"}
+	}
+	window := c.head
+	if before == 0 {
+		window = data
+	}
+	end, err := http1.HeadEnd(window, before)
+	switch {
+	case err != nil:
+		return nil, err
+	case end == 0:
+		c.head = append(c.head[:before], data...)
+		return nil, nil
+	}
+	c.head = append(c.head[:before], data[:end-before]...)
+	data = data[end-before:]
+
+	r, limits := &c.request, c.server.limits.Load()
+	switch err := r.Parse(c.head); {
+	case err != nil:
+		return nil, err
+	case c.overLimit:
+		return nil, &http1.Error{Status: 503, Cause: fmt.Sprintf("the limit of %d connections is reached", limits.Connections)}
+	case r.Length > int64(limits.BodyBytes):
+		return nil, errTooLarge(limits)
+	}
+	if r.Chunked || r.Length > int64(len(data)) {
+		if !c.server.opts.Handler.Screen(r) {
+			c.refuse(nil)
+			return nil, nil
+		}
+		if r.Continue {
+			c.link.offer([]byte("HTTP/1.1 100 Continue\r\n\r\n"))
+		}
+	}
+	if r.Length > 0 && !c.body.grow(c.server, int(min(r.Length, trustedLength))) {
+		return nil, c.errMemory()
+	}
+	c.framing, c.framed, c.phase = http1.RequestBody(&r.Request), 0, readingBody
+	return data, nil
+}
+
+func (c *Conn) readBody(data []byte) ([]byte, *http1.Error) {
+	limits := c.server.limits.Load()
+	for len(data) > 0 && !c.framing.Done() {
+		content, n, err := c.framing.Next(data)
+		data, c.framed = data[n:], c.framed+n
+		switch {
+		case err != nil:
+			return nil, err
+		case len(c.body.bytes)+len(content) > limits.BodyBytes, c.framed > 8*limits.BodyBytes+http1.MaxHeadBytes:
+			return nil, errTooLarge(limits)
+		case !c.body.append(c.server, content):
+			return nil, c.errMemory()
+		}
+	}
+	if c.framing.Done() {
+		c.enter(serving)
+		c.request.Body, c.request.Received, c.request.whole = c.body.bytes, c.since, true
+	}
+	return data, nil
+}
+
+// refuse sends the request to the handler unread. The connection closes after the answer.
+func (c *Conn) refuse(err *http1.Error) {
+	c.body.free(c.server)
+	c.enter(serving)
+	c.request.Err, c.request.Received = err, c.since
+	c.dropped = &http1.Error{}
+}
+
+func (c *Conn) clearRequest() {
+	c.body.free(c.server)
+	c.head = c.head[:0]
+	fields := c.request.Header[:0]
+	if cap(c.head) > keptHeadBytes {
+		c.head, fields = nil, nil
+	}
+	c.request = Request{}
+	c.request.Header, c.request.Minor = fields, 1
+}
+
+// Inflate replaces a gzip body by its content, within the same limits as any other body.
+func (c *Conn) Inflate() *http1.Error {
+	var plain buffer
+	defer func() { plain.free(c.server) }()
+	limits := c.server.limits.Load()
+	piece := make([]byte, 32<<10)
+	zipped, err := gzip.NewReader(bytes.NewReader(c.request.Body))
+	if errors.Is(err, io.EOF) {
+		err = io.ErrUnexpectedEOF
+	}
+	for err == nil {
+		var n int
+		n, err = zipped.Read(piece)
+		if len(plain.bytes)+n > limits.BodyBytes {
+			return errTooLarge(limits)
+		}
+		if !plain.append(c.server, piece[:n]) {
+			return c.errMemory()
+		}
+	}
+	if !errors.Is(err, io.EOF) {
+		return &http1.Error{Status: 400, Cause: "the body is not valid gzip: " + err.Error()}
+	}
+	c.body, plain = plain, c.body
+	c.request.Body = c.body.bytes
+	return nil
+}
+
+func errTooLarge(l *Limits) *http1.Error {
+	return &http1.Error{Status: 413, Cause: fmt.Sprintf("the request body is larger than the limit of %d bytes", l.BodyBytes)}
+}
+
+func (c *Conn) errMemory() *http1.Error {
+	return &http1.Error{Status: 429, Cause: fmt.Sprintf(
+		"the limit of %d bytes for all buffered requests is reached", c.server.limits.Load().BufferedBytes)}
+}

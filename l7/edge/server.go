@@ -1,0 +1,231 @@
+// Package edge accepts clients with netpoll, and turns their bytes into whole requests.
+//
+// netpoll reads a socket as fast as it fills, so nothing here ever blocks in its callbacks. They
+// only move bytes into bounded buffers; a request is served after the callback has returned.
+package edge
+
+import (
+	"cmp"
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/VictoriaMetrics/metrics"
+)
+
+// Handler answers requests.
+type Handler interface {
+	// Screen looks at a head whose body has not arrived yet, and must not block. If it says no,
+	// the body is not read, and Serve is called without it.
+	Screen(r *Request) bool
+	// Serve answers one request, including one that could not be read, and reports whether the
+	// connection can carry another. It may only say so if c.KeepAlive did.
+	Serve(c *Conn, r *Request) (keepAlive bool)
+}
+
+// Steering is told how many connections each worker holds.
+type Steering interface {
+	Opened(worker int)
+	Closed(worker int)
+}
+
+// Limits bound what clients can take. Zero values mean the defaults.
+type Limits struct {
+	// BodyBytes is the largest request body. The default is 64 MiB.
+	BodyBytes int
+	// BufferedBytes caps all request bytes held at once. The default is 1 GiB, or four of the
+	// largest bodies if that is more.
+	BufferedBytes int
+	// Connections caps open client connections. The default is 100,000.
+	Connections int
+	// HeadTimeout is the time allowed for a request's headers, and for a TLS handshake.
+	// The default is 30 s.
+	HeadTimeout time.Duration
+	// BodyTimeout is the time allowed for a whole request body. The default is 5 min.
+	BodyTimeout time.Duration
+	// IdleTimeout closes a connection that is between requests. The default is 2 min.
+	IdleTimeout time.Duration
+	// WriteTimeout closes a connection whose client has stopped reading. The default is 1 min.
+	WriteTimeout time.Duration
+}
+
+// WithDefaults fills in every zero value.
+func (l Limits) WithDefaults() Limits {
+	l.BodyBytes = cmp.Or(l.BodyBytes, 64<<20)
+	l.BufferedBytes = cmp.Or(l.BufferedBytes, max(1<<30, 4*l.BodyBytes))
+	l.Connections = cmp.Or(l.Connections, 100_000)
+	l.HeadTimeout = cmp.Or(l.HeadTimeout, 30*time.Second)
+	l.BodyTimeout = cmp.Or(l.BodyTimeout, 5*time.Minute)
+	l.IdleTimeout = cmp.Or(l.IdleTimeout, 2*time.Minute)
+	l.WriteTimeout = cmp.Or(l.WriteTimeout, time.Minute)
+	return l
+}
+
+// Options configure a Server. Only Handler is required.
+type Options struct {
+	Handler Handler
+	// Listeners are the workers' sockets. The server closes them.
+	Listeners []net.Listener
+	Steering  Steering
+	// TLS, if set, is spoken on every connection.
+	TLS     *tls.Config
+	Limits  Limits
+	Logger  *slog.Logger
+	Metrics *metrics.Set
+}
+
+// Server serves HTTP/1.x on a set of listeners.
+type Server struct {
+	opts    Options
+	workers []*worker
+	// limits is written by SetLimits.
+	limits atomic.Pointer[Limits]
+	// buffered counts the request bytes held, and is written by every buffer.
+	buffered atomic.Int64
+	// draining and idleGrace are written by Shutdown.
+	draining  atomic.Bool
+	idleGrace atomic.Int64
+
+	mu    sync.Mutex
+	conns map[*Conn]struct{}
+
+	stopSweeping context.CancelFunc
+	background   sync.WaitGroup
+
+	accepted, acceptErrors, timeouts *metrics.Counter
+}
+
+// Start begins to accept on the listeners. Shutdown undoes it.
+func Start(opts Options) (*Server, error) {
+	opts.Logger = cmp.Or(opts.Logger, slog.Default())
+	opts.Metrics = cmp.Or(opts.Metrics, metrics.NewSet())
+	if err := configureNetpoll(); err != nil {
+		return nil, fmt.Errorf("configure netpoll: %w", err)
+	}
+	s := &Server{
+		opts:         opts,
+		conns:        map[*Conn]struct{}{},
+		accepted:     opts.Metrics.GetOrCreateCounter("warmpath_connections_total"),
+		acceptErrors: opts.Metrics.GetOrCreateCounter("warmpath_accept_errors_total"),
+		timeouts:     opts.Metrics.GetOrCreateCounter("warmpath_client_timeouts_total"),
+	}
+	s.SetLimits(opts.Limits)
+	opts.Metrics.GetOrCreateGauge("warmpath_connections", func() float64 { return float64(s.Connections()) })
+	opts.Metrics.GetOrCreateGauge("warmpath_buffered_request_bytes", func() float64 { return float64(s.buffered.Load()) })
+
+	ctx, cancel := context.WithCancel(context.Background())
+	s.stopSweeping = cancel
+	s.background.Go(func() { s.sweepUntil(ctx) })
+	for i, listener := range opts.Listeners {
+		w, err := startWorker(s, i, listener)
+		if err != nil {
+			cancel()
+			return nil, errors.Join(fmt.Errorf("start worker %d: %w", i, err), s.Shutdown(ctx, 0))
+		}
+		s.workers = append(s.workers, w)
+	}
+	return s, nil
+}
+
+// SetLimits applies to every request that begins later.
+func (s *Server) SetLimits(l Limits) {
+	l = l.WithDefaults()
+	s.limits.Store(&l)
+}
+
+// Connections is the number of open client connections.
+func (s *Server) Connections() int {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return len(s.conns)
+}
+
+// Shutdown stops accepting, and lets the requests in progress finish until ctx ends. It returns
+// an error if it had to cut some.
+//
+// Closing a kept-alive connection can cross its client's next request, so each gets idleGrace
+// to send one more, which is answered with "Connection: close".
+func (s *Server) Shutdown(ctx context.Context, idleGrace time.Duration) error {
+	s.idleGrace.Store(int64(idleGrace))
+	s.draining.Store(true)
+	for _, w := range s.workers {
+		w.stopAccepting()
+	}
+	for _, listener := range s.opts.Listeners {
+		listener.Close()
+	}
+	cut := map[*Conn]bool{}
+	for conns := s.list(); len(conns) > 0; conns = s.list() {
+		now := time.Now()
+		for _, c := range conns {
+			if ctx.Err() == nil {
+				c.expire(now)
+			} else if c.abort() {
+				cut[c] = true
+			}
+		}
+		time.Sleep(10*time.Millisecond + time.Duration(len(conns))*50*time.Microsecond)
+	}
+	for _, w := range s.workers {
+		w.close()
+	}
+	s.stopSweeping()
+	s.background.Wait()
+	if len(cut) > 0 {
+		return fmt.Errorf("cut %d unfinished requests: %w", len(cut), ctx.Err())
+	}
+	return nil
+}
+
+func (s *Server) list() []*Conn {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	conns := make([]*Conn, 0, len(s.conns))
+	for c := range s.conns {
+		conns = append(conns, c)
+	}
+	return conns
+}
+
+// sweepUntil enforces the read timeouts. One sweep is cheaper than a timer for each request.
+func (s *Server) sweepUntil(ctx context.Context) {
+	for {
+		l := s.limits.Load()
+		period := min(l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, lingerTime) / 4
+		select {
+		case <-ctx.Done():
+			return
+		case now := <-time.After(max(period, 10*time.Millisecond)):
+			for _, c := range s.list() {
+				c.expire(now)
+			}
+		}
+	}
+}
+
+// add registers a connection, and reports whether it is within the limit.
+func (s *Server) add(c *Conn) bool {
+	s.accepted.Inc()
+	if s.opts.Steering != nil {
+		s.opts.Steering.Opened(c.worker)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.conns[c] = struct{}{}
+	return len(s.conns) <= s.limits.Load().Connections
+}
+
+func (s *Server) remove(c *Conn) {
+	if s.opts.Steering != nil {
+		s.opts.Steering.Closed(c.worker)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.conns, c)
+}

@@ -1,0 +1,119 @@
+package edge
+
+import (
+	"crypto/tls"
+	"errors"
+	"net"
+	"net/netip"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// stream is a link that a goroutine reads. TLS needs one, because crypto/tls pulls its input,
+// and a poller that pushes would pile it up meanwhile.
+type stream struct {
+	conn, socket net.Conn
+	// detached is set by detach, which then waits for the reader to close stopped.
+	detached atomic.Bool
+	stopped  chan struct{}
+}
+
+// adopt turns a descriptor into a connection on the runtime's poller, and closes it.
+func adopt(fd int) (net.Conn, error) {
+	file := os.NewFile(uintptr(fd), "client")
+	defer file.Close()
+	return net.FileConn(file)
+}
+
+func (s *Server) serveStream(fd, worker int, peer netip.AddrPort) {
+	socket, err := adopt(fd)
+	if err != nil {
+		s.acceptErrors.Inc()
+		return
+	}
+	link := &stream{conn: socket, socket: socket, stopped: make(chan struct{})}
+	if s.opts.TLS != nil {
+		link.conn = tls.Server(socket, s.opts.TLS)
+	}
+	c := newConn(s, worker, peer)
+	c.open(link)
+	s.background.Go(func() {
+		link.readInto(c)
+		if !link.detached.Load() {
+			socket.Close()
+		}
+		c.linkClosed()
+		close(link.stopped)
+	})
+}
+
+func (s *stream) readInto(c *Conn) {
+	buffer := make([]byte, 4<<10)
+	for {
+		n, err := s.conn.Read(buffer)
+		if n > 0 && c.feed(buffer[:n]) {
+			go c.serve()
+		}
+		var notTLS tls.RecordHeaderError
+		if errors.As(err, &notTLS) && notTLS.Conn != nil {
+			_, _ = notTLS.Conn.Write([]byte("HTTP/1.0 400 Bad Request\r\nContent-Type: application/json\r\n\r\n" +
+				`{"error":{"message":"this port speaks TLS: use https","type":"invalid_request_error","param":null,"code":"tls_required"}}`))
+		}
+		if err != nil {
+			return
+		}
+	}
+}
+
+func (s *stream) write(parts [][]byte, timeout time.Duration) error {
+	_ = s.conn.SetWriteDeadline(time.Now().Add(timeout))
+	for _, part := range parts {
+		if len(part) == 0 {
+			continue
+		}
+		if _, err := s.conn.Write(part); errors.Is(err, os.ErrDeadlineExceeded) {
+			return ErrClientStalled
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *stream) offer(message []byte) {
+	if s.write([][]byte{message}, 100*time.Millisecond) != nil {
+		s.socket.Close()
+	}
+}
+
+func (s *stream) closeWrite() {
+	if secure, ok := s.conn.(*tls.Conn); ok {
+		_ = secure.CloseWrite()
+	}
+	if tcp, ok := s.socket.(*net.TCPConn); ok {
+		_ = tcp.CloseWrite()
+	}
+}
+
+func (s *stream) close(reset bool) {
+	if tcp, ok := s.socket.(*net.TCPConn); ok && reset {
+		_ = tcp.SetLinger(0)
+	}
+	s.socket.Close()
+}
+
+func (s *stream) detach() (net.Conn, error) {
+	s.detached.Store(true)
+	_ = s.conn.SetReadDeadline(time.Unix(1, 0))
+	<-s.stopped
+	if err := s.conn.SetDeadline(time.Time{}); err != nil {
+		s.socket.Close()
+		return nil, err
+	}
+	return s.conn, nil
+}
+
+func (s *stream) control(func(fd int)) bool { return false }
+
+func (s *stream) trim() {}

@@ -1,0 +1,111 @@
+package upstream
+
+import (
+	"context"
+	"crypto/tls"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// maxIdle bounds the unused connections kept to one engine.
+const maxIdle = 1024
+
+// Pool keeps the connections to one engine alive between requests.
+type Pool struct {
+	address Address
+	// tlsConfig is written by SetTLS.
+	tlsConfig atomic.Pointer[tls.Config]
+
+	mu sync.Mutex
+	// idle is ordered by idleSince, oldest first.
+	idle   []*Conn
+	closed bool
+}
+
+// NewPool returns an empty pool.
+func NewPool(address Address) *Pool { return &Pool{address: address} }
+
+// SetTLS sets the configuration of future TLS connections. Nil means the system's roots.
+func (p *Pool) SetTLS(config *tls.Config) { p.tlsConfig.Store(config) }
+
+// Idle returns the connection used last, or nil if none has been used since the given time.
+func (p *Pool) Idle(since time.Time) *Conn {
+	for {
+		p.mu.Lock()
+		last := len(p.idle) - 1
+		if last < 0 {
+			p.mu.Unlock()
+			return nil
+		}
+		c := p.idle[last]
+		p.idle[last], p.idle = nil, p.idle[:last]
+		p.mu.Unlock()
+		if c.idleSince.After(since) && c.quiet() {
+			return c
+		}
+		c.Close()
+	}
+}
+
+// Dial opens a new connection.
+func (p *Pool) Dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	defer cancel()
+	// A dial needs a deep stack, which the caller would otherwise keep for its whole stream.
+	var c *Conn
+	done := make(chan error)
+	go func() {
+		conn, err := p.address.Dial(ctx, p.tlsConfig.Load())
+		if err == nil {
+			c, err = newConn(conn)
+		}
+		done <- err
+	}()
+	err := <-done
+	return c, err
+}
+
+// Put takes back a connection whose response was read to its very end, and that nothing can
+// interrupt any more.
+func (p *Pool) Put(c *Conn, now time.Time) {
+	if !c.Uploaded() || c.uploadFailed {
+		c.Close()
+		return
+	}
+	c.dropBuffer()
+	c.idleSince, c.Reused, c.received = now, true, false
+	p.mu.Lock()
+	kept := !p.closed && len(p.idle) < maxIdle
+	if kept {
+		p.idle = append(p.idle, c)
+	}
+	p.mu.Unlock()
+	if !kept {
+		c.Close()
+	}
+}
+
+// Prune closes the connections that have not been used since the given time.
+func (p *Pool) Prune(since time.Time) {
+	p.mu.Lock()
+	n := 0
+	for n < len(p.idle) && !p.idle[n].idleSince.After(since) {
+		n++
+	}
+	old := slices.Clone(p.idle[:n])
+	p.idle = slices.Delete(p.idle, 0, n)
+	p.mu.Unlock()
+	for _, c := range old {
+		c.Close()
+	}
+}
+
+// Close closes the idle connections now, and the others when they come back.
+func (p *Pool) Close() {
+	p.mu.Lock()
+	p.closed = true
+	p.mu.Unlock()
+	p.Prune(time.Now())
+}
