@@ -32,6 +32,8 @@ type Endpoint struct {
 	Inflight int `json:"inflight"`
 	// InflightElsewhere counts those of other balancers and of a predecessor, where they are known.
 	InflightElsewhere int `json:"inflight_elsewhere"`
+	// Unconfirmed counts the other balancers that have not confirmed this endpoint's drain through etcd.
+	Unconfirmed int `json:"unconfirmed_balancers,omitempty"`
 	// Load is the engine's own report, absent while there is no fresh one.
 	Load        *Load `json:"load,omitempty"`
 	CacheTokens int   `json:"cache_tokens,omitempty"`

@@ -1,0 +1,211 @@
+package upgrade
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/zeebo/xxh3"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	reportInterval = 50 * time.Millisecond
+	// reportTimeout keeps a successor that has stopped reading from holding this process.
+	reportTimeout = 30 * time.Second
+)
+
+// ErrBusy refuses an upgrade while the process is starting, upgrading or already replaced.
+var ErrBusy = errors.New("this process is starting, upgrading or already replaced")
+
+// Upgrade starts a successor and lends it the files, which stay the caller's. On success it returns
+// the successor's process id; the caller stops accepting, finishes its requests and calls Close.
+// On failure the successor is dead, and the caller serves on.
+func (p *Process) Upgrade(ctx context.Context, files map[string][]*os.File) (pid int, err error) {
+	if !p.ready.Load() || !p.upgrading.TryLock() {
+		return 0, ErrBusy
+	}
+	defer p.upgrading.Unlock()
+	if p.retire != nil {
+		return 0, ErrBusy
+	}
+	defer func() {
+		if err != nil {
+			p.failed.Inc()
+		}
+	}()
+
+	child, conn, err := p.spawn()
+	if err != nil {
+		return 0, fmt.Errorf("start %s: %w", p.opts.Command[0], err)
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, p.opts.Timeout, fmt.Errorf("it was not ready within %s", p.opts.Timeout))
+	defer cancel()
+	disarm := context.AfterFunc(ctx, func() { conn.Close() })
+	err = p.handOver(conn, files)
+	if !disarm() {
+		err = context.Cause(ctx)
+	}
+	if err == nil {
+		err = p.commit(conn, child.Process.Pid)
+	}
+	if err != nil {
+		conn.Close()
+		_ = child.Process.Kill()
+		_ = child.Wait()
+		return 0, fmt.Errorf("the new process failed, and the old one serves on: %w", err)
+	}
+	go func() { _ = child.Wait() }()
+
+	stop := make(chan struct{})
+	var reporting sync.WaitGroup
+	reporting.Go(func() { p.report(conn, stop) })
+	p.retire = sync.OnceFunc(func() { close(stop); reporting.Wait() })
+	return child.Process.Pid, nil
+}
+
+func (p *Process) spawn() (*exec.Cmd, *net.UnixConn, error) {
+	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+	if err != nil {
+		return nil, nil, err
+	}
+	theirs := os.NewFile(uintptr(pair[1]), "upgrade")
+	defer theirs.Close()
+	conn, err := unixConn(pair[0])
+	if err != nil {
+		return nil, nil, err
+	}
+	child := exec.Command(p.opts.Command[0], p.opts.Command[1:]...)
+	child.Stdout, child.Stderr, child.ExtraFiles = os.Stdout, os.Stderr, []*os.File{theirs}
+	child.Env = slices.DeleteFunc(os.Environ(), func(v string) bool { return strings.HasPrefix(v, "WATCHDOG_PID=") })
+	child.Env = append(child.Env, socketVariable+"=3")
+	if supervised() && os.Getpid() != 1 {
+		// A child of systemd, not of this process, or systemd would miss its death while this one lingers.
+		child.SysProcAttr = &syscall.SysProcAttr{Cloneflags: unix.CLONE_PARENT}
+	}
+	if err := child.Start(); err != nil {
+		conn.Close()
+		return nil, nil, err
+	}
+	return child, conn, nil
+}
+
+// handOver returns nil once the successor is ready.
+func (p *Process) handOver(conn *net.UnixConn, files map[string][]*os.File) error {
+	frames := []frame{{kind: kindHello, version: protocolVersion}}
+	for name, group := range files {
+		for _, file := range group {
+			frames = append(frames, frame{kind: kindFile, name: name, file: file})
+		}
+	}
+	// After a failed write the read still comes: the successor may have said why it left.
+	sendErr := send(conn, frames)
+	for {
+		if sendErr != nil {
+			_ = conn.CloseWrite()
+		}
+		f, err := readFrame(conn)
+		switch {
+		case errors.Is(err, io.EOF) || errors.Is(err, unix.ECONNRESET):
+			return errors.New("it exited without a word; see the service's log")
+		case err != nil:
+			return err
+		case f.kind == kindFailed:
+			return errors.New(string(f.data))
+		case f.kind == kindReady:
+			return sendErr
+		case f.kind == kindWant:
+			frames = []frame{p.inflight()}
+			for _, part := range p.service.Parts {
+				frames = append(frames, part.export())
+			}
+			sendErr = cmp.Or(sendErr, send(conn, frames))
+		}
+	}
+}
+
+func send(conn *net.UnixConn, frames []frame) error {
+	for _, f := range append(frames, frame{kind: kindEnd}) {
+		if err := writeFrame(conn, f); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// commit tells the successor first. Were systemd told first and the successor then found dead,
+// this process would have no right left to take the service back.
+func (p *Process) commit(conn *net.UnixConn, pid int) error {
+	if err := writeFrame(conn, frame{kind: kindCommit}); err != nil {
+		return err
+	}
+	p.notifier.handOver(pid)
+	return nil
+}
+
+func (part Part) export() frame {
+	return frame{kind: kindPart, name: part.Name, version: part.Version, data: part.Export()}
+}
+
+// inflight includes earlier processes' requests, which this one alone hears of.
+func (p *Process) inflight() frame {
+	counts := map[string]int{}
+	if earlier := p.elsewhere.Load(); earlier != nil {
+		maps.Copy(counts, *earlier)
+	}
+	if p.service.Inflight != nil {
+		for url, n := range p.service.Inflight() {
+			counts[url] += n
+		}
+	}
+	data, _ := json.Marshal(counts)
+	return frame{kind: kindInflight, data: data}
+}
+
+// report keeps the successor current while this process finishes its requests, and once more after stop.
+func (p *Process) report(conn *net.UnixConn, stop <-chan struct{}) {
+	defer conn.Close()
+	committed := time.Now()
+	exported, digests := map[string]time.Time{}, map[string]uint64{}
+	for last := false; ; {
+		frames := []frame{p.inflight()}
+		for _, part := range p.service.Parts {
+			live := part.Resend > 0 && (part.ResendFor == 0 || time.Since(committed) < part.ResendFor)
+			if live && (last || time.Since(exported[part.Name]) >= part.Resend) {
+				frames, exported[part.Name] = append(frames, part.export()), time.Now()
+			}
+		}
+		for _, f := range frames {
+			digest := xxh3.Hash(f.data)
+			if digest == digests[f.name] {
+				continue
+			}
+			digests[f.name] = digest
+			_ = conn.SetWriteDeadline(time.Now().Add(reportTimeout))
+			if err := writeFrame(conn, f); err != nil {
+				p.opts.Logger.Warn("the new process no longer takes this one's reports", "cause", err)
+				return
+			}
+		}
+		if last {
+			return
+		}
+		select {
+		case <-stop:
+			last = true
+		case <-time.After(reportInterval):
+		}
+	}
+}

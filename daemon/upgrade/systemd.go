@@ -1,0 +1,83 @@
+package upgrade
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"os"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/coreos/go-systemd/v22/daemon"
+)
+
+func supervised() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
+
+// notifier speaks to systemd for as long as this is the service's main process.
+type notifier struct {
+	logger *slog.Logger
+	main   atomic.Bool // set by ready, cleared by handOver
+}
+
+func (n *notifier) send(assignments ...string) {
+	if !n.main.Load() {
+		return
+	}
+	if _, err := daemon.SdNotify(false, strings.Join(assignments, "\n")); err != nil {
+		n.logger.Warn("systemd was not notified", "cause", err)
+	}
+}
+
+// ready is silent in a successor. The service is running already, and
+// the predecessor may not yet have told systemd whom to listen to.
+func (n *notifier) ready(inherited bool) {
+	n.main.Store(true)
+	if !inherited {
+		n.send(daemon.SdNotifyReady, "STATUS=Serving")
+	}
+}
+
+func (n *notifier) handOver(pid int) {
+	n.send(fmt.Sprint("MAINPID=", pid), daemon.SdNotifyWatchdog, "STATUS=Serving")
+	n.main.Store(false)
+}
+
+// Reloading tells systemd that a reload has begun.
+func (p *Process) Reloading() {
+	p.notifier.send(daemon.SdNotifyReloading, daemon.SdNotifyMonotonicUsec())
+}
+
+// Reloaded tells systemd that it is over, and puts a refusal's first line into `systemctl status`.
+func (p *Process) Reloaded(refusal error) {
+	status := "STATUS=Serving"
+	if refusal != nil {
+		cause, _, _ := strings.Cut(refusal.Error(), "\n")
+		status += fmt.Sprintf(" the previous configuration; the new one was refused: %.500s", cause)
+	}
+	p.notifier.send(daemon.SdNotifyReady, status)
+}
+
+// Stopping tells systemd to allow the grace period, whatever the unit's own timeout.
+func (p *Process) Stopping(grace time.Duration) {
+	allowed := grace + 15*time.Second
+	p.notifier.send(daemon.SdNotifyStopping, "STATUS=Finishing streams", fmt.Sprint("EXTEND_TIMEOUT_USEC=", allowed.Microseconds()))
+}
+
+// Watchdog feeds systemd's watchdog, if there is one, until ctx ends. It calls alive before each
+// feeding, so a daemon in which alive blocks is restarted.
+func (p *Process) Watchdog(ctx context.Context, alive func()) {
+	limit, err := daemon.SdWatchdogEnabled(false)
+	if err != nil || limit == 0 {
+		return
+	}
+	for {
+		select {
+		case <-ctx.Done():
+			return
+		case <-time.After(limit / 4):
+			alive()
+			p.notifier.send(daemon.SdNotifyWatchdog)
+		}
+	}
+}
