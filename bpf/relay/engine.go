@@ -45,10 +45,10 @@ type Engine struct {
 	slot    *slot      // nil once closed
 	charged int        // bytes of an ended loan that Reclaim has yet to see
 
-	read   uint64 // bytes reported to Received
-	client client // of the latest loan
-	lent   bool
-	owed   uint64 // bytes redirected but not yet seen in the client's socket
+	read     uint64   // bytes reported to Received
+	borrower borrower // of the latest loan
+	lent     bool
+	owed     uint64 // bytes redirected but not yet seen in the client's socket
 }
 
 // Attach puts conn under the relay. Nothing may have been read from it yet. From now on every read
@@ -93,7 +93,7 @@ func (e *Engine) Received(n int) error {
 // caller must not write to the client, and closing the client drops events.
 //
 // Nothing is lent if more bytes already wait for the reader, or if there is an error.
-func (e *Engine) Lend(clientFD int) error {
+func (e *Engine) Lend(client Client) error {
 	if e.Lent() {
 		return nil
 	}
@@ -101,10 +101,10 @@ func (e *Engine) Lend(clientFD int) error {
 		if s.passed.Load() != e.read {
 			return nil
 		}
-		if err := e.client.prepare(e.relay.objects.Clients, clientFD); err != nil {
+		if err := e.borrower.prepare(e.relay.objects.Clients, client); err != nil {
 			return fmt.Errorf("prepare client socket: %w", err)
 		}
-		s.client.Store(e.client.cookie)
+		s.client.Store(e.borrower.cookie)
 		s.loanFrom.Store(e.read)
 		s.loan.Store(lent)
 		e.lent = true
@@ -143,7 +143,7 @@ func (e *Engine) Reclaim(ctx context.Context, stall time.Duration) (relayed int,
 	if e.owed == 0 {
 		return 0, nil
 	}
-	if err := e.client.await(ctx, e.owed, stall); err != nil {
+	if err := e.borrower.await(ctx, e.owed, stall); err != nil {
 		return relayed, err
 	}
 	e.owed = 0

@@ -56,7 +56,7 @@ func lentCircuit(t testing.TB, r *Relay) *circuit {
 
 func (c *circuit) lend(t testing.TB) {
 	t.Helper()
-	must(t, bpf.Control(c.toClient, c.engine.Lend))
+	must(t, c.engine.Lend(socketClient{c.toClient}))
 }
 
 func (c *circuit) send(t testing.TB, segment []byte) {
@@ -308,9 +308,10 @@ func TestRefusesUnixClient(t *testing.T) {
 	c.reclaim(t, 0)
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	must(t, err)
-	defer unix.Close(pair[0])
+	client := os.NewFile(uintptr(pair[0]), "client")
+	defer client.Close()
 	defer unix.Close(pair[1])
-	if err := c.engine.Lend(pair[0]); err == nil || c.engine.Lent() {
+	if err := c.engine.Lend(socketClient{client}); err == nil || c.engine.Lent() {
 		t.Fatalf("got %v", err)
 	}
 }

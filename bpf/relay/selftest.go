@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"io"
 	"net"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -65,7 +66,7 @@ func testPassing(c *circuit) error {
 }
 
 func testRelaying(c *circuit) error {
-	if err := bpf.Control(c.toClient, c.engine.Lend); err != nil {
+	if err := c.engine.Lend(socketClient{c.toClient}); err != nil {
 		return err
 	}
 	first, second := selfTestEvents()
@@ -113,6 +114,13 @@ func (r *Relay) newCircuit(timeout time.Duration) (*circuit, error) {
 		return nil, errors.Join(err, c.engine.Close(), server.Close())
 	}
 	return c, nil
+}
+
+// socketClient makes a Client of one of Go's connections.
+type socketClient struct{ syscall.Conn }
+
+func (c socketClient) Control(use func(fd int)) bool {
+	return bpf.Control(c.Conn, func(fd int) error { use(fd); return nil }) == nil
 }
 
 func (c *circuit) close() {

@@ -38,46 +38,56 @@ struct {
 
 static __u64 reservations_expire_ns;
 
-static __always_inline void expire_reservations(void)
+static long drop_reservations(__u32 worker, void *unused __attribute__((unused)))
 {
-	__u64 now = bpf_ktime_get_ns();
-	if (now < reservations_expire_ns)
-		return;
-	reservations_expire_ns = now + RESERVATION_NS;
-	for (__u32 i = 0; i < worker_count; i++) {
-		__u32 worker = i;
-		struct load *load = bpf_map_lookup_elem(&loads, &worker);
-		if (load)
-			load->reserved = 0;
-	}
+	struct load *load = bpf_map_lookup_elem(&loads, &worker);
+	if (load)
+		load->reserved = 0;
+	return 0;
 }
 
+struct search {
+	struct sk_reuseport_md *ctx;
+	__u64 least;
+	__u64 best;
+};
+
+static long consider(__u32 step, struct search *search)
+{
+	// Starting from the flow's hash spreads ties.
+	__u32 worker = ((search->ctx->hash >> 1) + step) % worker_count;
+	struct load *load = bpf_map_lookup_elem(&loads, &worker);
+	if (!load)
+		return 1;
+	__u64 connections = load->open + load->reserved;
+	// The last successful selection stands. It fails for a listener that has closed.
+	if (connections < search->least && !bpf_sk_select_reuseport(search->ctx, &listeners, &worker, 0)) {
+		search->least = connections;
+		search->best = worker;
+	}
+	return 0;
+}
+
+// Without CAP_PERFMON the verifier also follows mispredicted branches. Linux 6.1 then gives up on
+// ordinary loops, hence bpf_loop, and refuses a choice between two fields of one map value.
 SEC("sk_reuseport/migrate")
 int steer(struct sk_reuseport_md *ctx)
 {
-	expire_reservations();
-
-	struct load *best = NULL;
-	__u64 least = ~0ULL;
-	for (__u32 i = 0; i < worker_count; i++) {
-		// Starting from the flow's hash spreads ties.
-		__u32 worker = ((ctx->hash >> 1) + i) % worker_count;
-		struct load *load = bpf_map_lookup_elem(&loads, &worker);
-		if (!load)
-			break;
-		__u64 connections = load->open + load->reserved;
-		// The last successful selection stands. It fails for a listener that has closed.
-		if (connections < least && !bpf_sk_select_reuseport(ctx, &listeners, &worker, 0)) {
-			least = connections;
-			best = load;
-		}
+	__u64 now = bpf_ktime_get_ns();
+	if (now >= reservations_expire_ns) {
+		reservations_expire_ns = now + RESERVATION_NS;
+		bpf_loop(worker_count, drop_reservations, NULL, 0);
 	}
+
+	struct search search = {.ctx = ctx, .least = ~0ULL, .best = worker_count};
+	bpf_loop(worker_count, consider, &search, 0);
+	__u32 worker = search.best;
+	struct load *best = bpf_map_lookup_elem(&loads, &worker);
 	if (best) {
+		__u64 migrating = ctx->migrating_sk != NULL;
 		__sync_fetch_and_add(&best->reserved, 1);
-		if (ctx->migrating_sk)
-			__sync_fetch_and_add(&best->migrated, 1);
-		else
-			__sync_fetch_and_add(&best->steered, 1);
+		__sync_fetch_and_add(&best->migrated, migrating);
+		__sync_fetch_and_add(&best->steered, 1 - migrating);
 	}
 	// With nothing selected, the kernel picks by hash: the program never refuses a connection.
 	return SK_PASS;
