@@ -15,29 +15,29 @@ var (
 	// recomputeWeight prices prefill work at this many times its duration, beyond the request's own
 	// wait for it: the work also delays those behind it, and evicts what others would have reused.
 	recomputeWeight = 7.0
-	// Each request on an engine costs a newcomer batchSeconds in slower decoding, and is itself stalled
+	// Each request on an engine costs a newcomer batchTokens in slower decoding, and is itself stalled
 	// by the newcomer's prefill, which is priced at stallWeight of its duration.
-	batchSeconds = 0.01
-	stallWeight  = 0.0
+	batchTokens = 100.0
+	stallWeight = 0.0
 	// Above kvPressureFrom of its KV memory an engine nears preemption, which costs up to a second
-	// prefill of the prompt plus kvPressureSeconds.
-	kvPressureFrom    = 0.8
-	kvPressureSeconds = 2.0
-	// adapterSeconds is the time to load a LoRA adapter.
-	adapterSeconds = 0.25
+	// prefill of the prompt plus kvPressureTokens.
+	kvPressureFrom   = 0.8
+	kvPressureTokens = 20_000.0
+	// adapterTokens is the time to load a LoRA adapter.
+	adapterTokens = 2500.0
 
 	// The pull of the endpoint that holds a conversation, of the one that its hash names, and of the
 	// one that its session names.
-	ownerSeconds   = 0.5
-	homeSeconds    = 0.05
-	sessionSeconds = 30.0
+	ownerTokens   = 5000.0
+	homeTokens    = 500.0
+	sessionTokens = 300_000.0
 	// returnChance is the share of a prompt that a later turn is expected to reuse through another
 	// balancer, which will look for it at the conversation's home.
 	returnChance = 0.5
 
 	// An endpoint is crowded once it has crowdedShare times its share of recent new conversations.
-	crowdedShare   = 1.4
-	crowdedSeconds = 0.1
+	crowdedShare  = 1.4
+	crowdedTokens = 1000.0
 )
 
 const (
@@ -189,16 +189,17 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 	if !c.learnt {
 		c.secondsPerToken = p.secondsPerToken
 	}
-	*cost = Cost{Decode: batchSeconds * float64(c.batch())}
+	unit := p.secondsPerToken
+	*cost = Cost{Decode: batchTokens * unit * float64(c.batch())}
 	if p.ramping(e) {
 		cost.Balance = rampSeconds
 	}
 	if c.scraped != nil && c.scraped.KVUsage > kvPressureFrom {
 		pressure := (c.scraped.KVUsage - kvPressureFrom) / (1 - kvPressureFrom)
-		cost.Memory = pressure * pressure * (kvPressureSeconds + float64(p.promptTokens)*c.secondsPerToken)
+		cost.Memory = pressure * pressure * (kvPressureTokens + float64(p.promptTokens)) * unit
 	}
 	if p.req.Adapter != "" && (c.scraped == nil || !slices.Contains(c.scraped.ActiveAdapters, p.req.Adapter)) {
-		cost.Adapter = adapterSeconds
+		cost.Adapter = adapterTokens * unit
 	}
 	if p.req.DecodeOnly {
 		return
@@ -212,18 +213,18 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 
 	if c.crowded {
 		// Copying a popular prefix to another engine is paid back by the conversations that follow.
-		cost.Balance += crowdedSeconds + float64(c.tokens)*(c.secondsPerToken+recomputeWeight*p.secondsPerToken)
+		cost.Balance += crowdedTokens*unit + float64(c.tokens)*(c.secondsPerToken+recomputeWeight*p.secondsPerToken)
 	}
 	if p.owned && c.tokens == p.bestTokens {
-		cost.Affinity -= ownerSeconds
+		cost.Affinity -= ownerTokens * unit
 	}
 	if i == p.home {
-		cost.Affinity -= homeSeconds
+		cost.Affinity -= homeTokens * unit
 		if p.req.SessionKey != "" {
-			cost.Affinity -= sessionSeconds
+			cost.Affinity -= sessionTokens * unit
 		} else if e.tokens.Coverage() == prefix.CoverageNone || len(p.req.TokenIDs) == 0 {
 			unseen := float64(p.promptTokens-p.bestTokens) * p.secondsPerToken
-			cost.Affinity -= p.peers * (ownerSeconds + returnChance*(1+recomputeWeight)*unseen)
+			cost.Affinity -= p.peers * (ownerTokens*unit + returnChance*(1+recomputeWeight)*unseen)
 		}
 	}
 }

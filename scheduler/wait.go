@@ -9,8 +9,8 @@ import (
 )
 
 var (
-	// An engine is sent more work once its backlog is down to leadSeconds, so that it never runs dry.
-	leadSeconds = 0.1
+	// An engine is sent more work once its backlog is down to leadTokens, so that it never runs dry.
+	leadTokens = 1000.0
 	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
 	minHoldTokens = 2048
 	// ageingFactor bounds overtaking: a request is passed only by those that arrive within this many
@@ -70,7 +70,7 @@ func (e *Endpoint) holdFor(now time.Duration) time.Duration {
 	if rate == 0 {
 		return 0
 	}
-	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-leadSeconds, 0))
+	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-max(leadTokens/rate, 0.005), 0))
 }
 
 // enqueue adds a request to the waiting room, which it may leave at once.

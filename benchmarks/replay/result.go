@@ -1,0 +1,65 @@
+package replay
+
+import (
+	"math"
+	"slices"
+	"time"
+)
+
+// A Result is what one replay measured. Times are in the trace's seconds, however it was compressed.
+type Result struct {
+	Rule       string  `json:"rule"`
+	Pace       float64 `json:"pace"`
+	Requests   int     `json:"requests"` // that succeeded; the other figures cover only these
+	Failed     int     `json:"failed"`
+	FirstError string  `json:"first_error,omitempty"`
+
+	HitRate float64 `json:"hit_rate"` // cached tokens over prompt tokens
+	TTFTP50 float64 `json:"ttft_p50_seconds"`
+	TTFTP90 float64 `json:"ttft_p90_seconds"`
+	TTFTP99 float64 `json:"ttft_p99_seconds"`
+	// InterToken is the mean gap between output tokens, over all tokens.
+	InterToken float64 `json:"inter_token_seconds"`
+	// PerEngine counts the requests that each engine served.
+	PerEngine []int `json:"per_engine"`
+	// Overestimate is the share of prompt tokens that the rule expected to be cached, and were not.
+	// It is measured only in virtual time.
+	Overestimate float64 `json:"overestimate"`
+}
+
+type tally struct {
+	ttft                                []float64
+	prompt, cached, gaps, overestimated int
+	decoding                            time.Duration
+	perEngine                           []int
+	failed                              int
+	firstError                          string
+}
+
+func (t *tally) add(ttft, decoding time.Duration, promptTokens, cachedTokens, outputTokens int) {
+	t.ttft = append(t.ttft, ttft.Seconds())
+	t.prompt += promptTokens
+	t.cached += cachedTokens
+	t.gaps += max(outputTokens-1, 0)
+	t.decoding += decoding
+}
+
+func (t *tally) fail(err error) {
+	if t.failed++; t.failed == 1 {
+		t.firstError = err.Error()
+	}
+}
+
+func (t *tally) result(rule string, pace float64) Result {
+	r := Result{Rule: rule, Pace: pace, Requests: len(t.ttft), Failed: t.failed, FirstError: t.firstError, PerEngine: t.perEngine}
+	if len(t.ttft) == 0 {
+		return r
+	}
+	slices.Sort(t.ttft)
+	rank := func(p float64) float64 { return t.ttft[int(math.Ceil(p*float64(len(t.ttft))))-1] }
+	r.TTFTP50, r.TTFTP90, r.TTFTP99 = rank(0.5), rank(0.9), rank(0.99)
+	r.HitRate = float64(t.cached) / float64(max(t.prompt, 1))
+	r.Overestimate = float64(t.overestimated) / float64(max(t.prompt, 1))
+	r.InterToken = t.decoding.Seconds() / float64(max(t.gaps, 1))
+	return r
+}

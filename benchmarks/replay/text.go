@@ -1,0 +1,136 @@
+package replay
+
+import (
+	"encoding/binary"
+	"fmt"
+	"math/rand/v2"
+	"strconv"
+	"sync"
+
+	"warmpath/scheduler/prefix"
+)
+
+const (
+	// bytesPerToken is the rate of the simulated engine's built-in tokenizer.
+	bytesPerToken = 4
+	// Traces do not say where messages end, so a prompt is cut into messages of this size: a system
+	// message, and then user and assistant in turn.
+	messageTokens = 512
+	fillerBytes   = 1 << 16
+)
+
+// filler is text that needs no escaping in JSON.
+var filler = sync.OnceValue(func() []byte {
+	random := rand.New(rand.NewPCG(3, 4))
+	text := make([]byte, fillerBytes+messageTokens*bytesPerToken)
+	for i := range text {
+		if text[i] = 'a' + byte(random.IntN(26)); i%6 == 5 {
+			text[i] = ' '
+		}
+	}
+	return text
+})
+
+// appendText appends the prompt of request i. Prompts share text exactly where they share blocks.
+func (t *Trace) appendText(text []byte, i int) []byte {
+	r := &t.Requests[i]
+	for block, left := 0, r.PromptTokens; left > 0; block, left = block+1, left-t.BlockTokens {
+		hash := prefix.Mix(uint64(i), 0) // a tail that the trace leaves unnamed is never reused
+		if block < len(r.Blocks) {
+			hash = r.Blocks[block]
+		}
+		start, size := len(text), min(left, t.BlockTokens)*bytesPerToken
+		text = append(text, filler()[hash%fillerBytes:][:size]...)
+		var name [13]byte
+		copy(text[start:], strconv.AppendUint(name[:0], hash, 36))
+	}
+	return text
+}
+
+// messages yields the role and text of each message of a prompt.
+func messages(text []byte) func(yield func(string, []byte) bool) {
+	return func(yield func(string, []byte) bool) {
+		for n, role := 0, "system"; len(text) > 0; n++ {
+			size := min(len(text), messageTokens*bytesPerToken)
+			if !yield(role, text[:size]) {
+				return
+			}
+			text, role = text[size:], [...]string{"user", "assistant"}[n%2]
+		}
+	}
+}
+
+// chain is what the proxy would hash from request i as a chat.
+func (t *Trace) chain(i int) *prefix.Chain {
+	if t.chains == nil {
+		var text []byte
+		for i := range t.Requests {
+			b := new(prefix.Builder)
+			text = t.appendText(text[:0], i)
+			for role, content := range messages(text) {
+				_, _ = b.Write(content)
+				if b.EndMessage(); role == "user" {
+					b.MarkAnchor()
+				}
+			}
+			t.chains = append(t.chains, b)
+		}
+	}
+	return t.chains[i].Chain()
+}
+
+// tokenIDs is what the simulated engine's tokenizer makes of request i as a completion.
+func (t *Trace) tokenIDs(i int) []uint32 {
+	ids := make([]uint32, t.Requests[i].PromptTokens)
+	text := t.appendText(make([]byte, 0, len(ids)*bytesPerToken), i)
+	for j := range ids {
+		ids[j] = binary.LittleEndian.Uint32(text[j*bytesPerToken:])
+	}
+	return ids
+}
+
+// A Form is a way to put a prompt in a request. Routers differ in which they find prefixes in.
+type Form string
+
+// The forms.
+const (
+	FormChat       Form = "chat"       // a message for every 512 tokens
+	FormMessage    Form = "message"    // a chat of one user message
+	FormCompletion Form = "completion" // a prompt of text
+	FormTokens     Form = "tokens"     // a prompt of token ids
+)
+
+// ParseForm reads a form by its name.
+func ParseForm(name string) (Form, error) {
+	switch form := Form(name); form {
+	case FormChat, FormMessage, FormCompletion, FormTokens:
+		return form, nil
+	default:
+		return "", fmt.Errorf("unknown request form %q: use chat, message, completion or tokens", name)
+	}
+}
+
+// body returns the route and the streamed request for request i.
+func (t *Trace) body(i int, form Form, model string, outputTokens int) (route string, body []byte) {
+	body = make([]byte, 0, t.Requests[i].PromptTokens*(bytesPerToken+1)+256)
+	body = fmt.Appendf(body, `{"model":%q,"max_tokens":%d,"stream":true,"stream_options":{"include_usage":true},`, model, outputTokens)
+	switch form {
+	case FormCompletion:
+		return "/v1/completions", append(t.appendText(append(body, `"prompt":"`...), i), `"}`...)
+	case FormTokens:
+		body = append(body, `"prompt":[`...)
+		for _, id := range t.tokenIDs(i) {
+			body = append(strconv.AppendUint(body, uint64(id), 10), ',')
+		}
+		return "/v1/completions", append(body[:len(body)-1], "]}"...)
+	case FormMessage:
+		body = t.appendText(append(body, `"messages":[{"role":"user","content":"`...), i)
+		return "/v1/chat/completions", append(body, `"}]}`...)
+	default:
+		body = append(body, `"messages":[`...)
+		for role, content := range messages(t.appendText(nil, i)) {
+			body = fmt.Appendf(body, `{"role":"%s","content":"%s"},`, role, content)
+		}
+		return "/v1/chat/completions", append(body[:len(body)-1], "]}"...)
+	}
+}
