@@ -9,5 +9,6 @@ func commands() []command {
 		// Traces.
 
 		// The daemon among its peers.
+		{"compare", "Measure the cost of warmpath and other proxies under the same loads", runCompare},
 	}
 }

@@ -84,6 +84,7 @@ func StartBackend(endpoints int, load Load, cpus []int) (*Backend, error) {
 	}
 	b := &Backend{load: load, loop: l}
 	b.prepareAnswers()
+	b.ending.Store(true) // until a generator runs, a stream ends after its first event
 	for range endpoints {
 		if err := b.listen(); err != nil {
 			l.close()

@@ -1,0 +1,83 @@
+package compare
+
+import (
+	"bytes"
+	"math/rand/v2"
+
+	"warmpath/benchmarks/compare/rig"
+	"warmpath/benchmarks/load"
+)
+
+// Case is one load that peers are compared on.
+type Case struct {
+	Name  string
+	About string
+
+	load      rig.Load // without its bodies
+	bodyBytes int
+	endpoints int
+	exact     bool     // warm conversations, and warmpath has a tokenizer
+	peers     []string // nil is every peer that applies
+}
+
+// replayCase plays a trace over simulated engines, and has none of the other fields.
+const replayCase = "replay"
+
+// Cases lists the cases in the order that they run.
+func Cases() []Case {
+	busy := rig.Load{Connections: 32}
+	paced := func(rate float64) rig.Load { return rig.Load{Connections: 32, Rate: rate} }
+	streams := func(n int, rate float64) rig.Load { return rig.Load{Streams: n, EventRate: rate} }
+	ours := []string{warmpath, baseline}
+	routers := []string{warmpath, baseline, vllmRouter, smg}
+	return []Case{
+		{"chat-2k", "2 KB chats on 32 busy connections", busy, 2000, 8, false, nil},
+		{"chat-2k-paced", "2 KB chats, 1,000 a second", paced(1000), 2000, 8, false, nil},
+		{"chat-100k", "100 KB chats on 32 busy connections", busy, 100_000, 8, false, nil},
+		{"chat-100k-paced", "100 KB chats, 200 a second", paced(200), 100_000, 8, false, nil},
+		{"exact-100k", "the next turn of warm 100 KB chats, 200 a second; warmpath tokenizes", paced(200), 100_000, 8, true, routers},
+		{"events-even", "200 streams at 40 events a second, evenly spaced", streams(200, 40), 2000, 8, false, nil},
+		{"events-burst", "1,000 streams at 20 events a second, all at once", rig.Load{Streams: 1000, EventRate: 20, Burst: true}, 2000, 8, false, nil},
+		{"streams-500", "500 streams at 2 events a second", streams(500, 2), 2000, 8, false, ours},
+		{"streams-5000", "5,000 streams at 2 events a second", streams(5000, 2), 2000, 8, false, []string{warmpath, baseline, haproxy, nginx, vllmRouter, smg}},
+		{"streams-5000-100k", "5,000 streams begun by 100 KB chats", streams(5000, 2), 100_000, 8, false, ours},
+		{"chat-1m", "1 MB chats on 32 busy connections", busy, 1_000_000, 8, false, ours},
+		{"endpoints-80", "2 KB chats on 32 busy connections, over 80 endpoints", busy, 2000, 80, false, ours},
+		{Name: replayCase, About: "a chat trace over eight simulated engines", peers: routers},
+	}
+}
+
+func (c *Case) unit() string {
+	if c.load.Streams > 0 {
+		return "event"
+	}
+	return "request"
+}
+
+// bodies returns chats that share a system prompt. Each request's own digits open the first user message, so that
+// all the rest is new to a router; in a warm conversation they open the last.
+func (c *Case) bodies() []rig.Body {
+	const gap = "################"
+	random := rand.New(rand.NewPCG(1, 1))
+	system := load.Prose(random, min(c.bodyBytes/4, 4000))
+	bodies := make([]rig.Body, 8)
+	for i := range bodies {
+		chat := load.Chat{Model: rig.Model, MaxTokens: 1024, Stream: c.load.Streams > 0}
+		chat.Say("system", system)
+		question := load.Prose(random, 200)
+		history := c.bodyBytes - len(system) - 400
+		turns := max(1, history/5000)
+		for range turns {
+			chat.Say("user", load.Prose(random, history/turns/2-40))
+			chat.Say("assistant", load.Prose(random, history/turns/2-40))
+		}
+		chat.Say("user", question)
+		own := &chat.Messages[1]
+		if c.exact {
+			own = &chat.Messages[len(chat.Messages)-1]
+		}
+		own.Content = gap + own.Content
+		bodies[i].Before, bodies[i].After, _ = bytes.Cut(chat.Body(), []byte(gap))
+	}
+	return bodies
+}

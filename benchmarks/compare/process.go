@@ -1,0 +1,209 @@
+package compare
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"warmpath/benchmarks/compare/rig"
+	"warmpath/benchmarks/load"
+)
+
+// process is a running peer, in a process group of its own.
+type process struct {
+	site
+	command *exec.Cmd
+	exited  chan struct{}
+}
+
+// freePorts returns distinct ports that were free a moment ago.
+func freePorts(n int) ([]int, error) {
+	var ports []int
+	for range n {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			return nil, err
+		}
+		defer listener.Close()
+		ports = append(ports, listener.Addr().(*net.TCPAddr).Port)
+	}
+	return ports, nil
+}
+
+// start runs the peer and returns once a request gets through it.
+func (r *run) start(ctx context.Context, peer string, s site) (*process, error) {
+	ports, err := freePorts(2)
+	if err != nil {
+		return nil, err
+	}
+	s.port, s.admin, s.threads = ports[0], ports[1], r.threads
+	if s.dir, err = os.MkdirTemp(r.dir, peer); err != nil {
+		return nil, err
+	}
+	args, err := s.arguments(peer)
+	if err != nil {
+		return nil, err
+	}
+	if isOurs(peer) {
+		args = append(args, r.WarmpathArgs...)
+	}
+	log, err := os.Create(filepath.Join(s.dir, "log"))
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+
+	p := &process{site: s, command: exec.Command(r.programs[peer], args...), exited: make(chan struct{})}
+	p.command.Stdout, p.command.Stderr = log, log
+	p.command.Env = append(os.Environ(), "STATE_DIRECTORY=", "HF_HUB_OFFLINE=1", "NO_PROXY=*", "no_proxy=*")
+	p.command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
+	if err := rig.OnCPUs(r.report.ProxyCPUs, p.command.Start); err != nil {
+		return nil, err
+	}
+	go func() {
+		_ = p.command.Wait() // the log says more than the status
+		close(p.exited)
+	}()
+	if err := p.awaitReady(ctx); err != nil {
+		p.stop()
+		return nil, fmt.Errorf("%w; its log ends: %s", err, p.logTail())
+	}
+	return p, nil
+}
+
+func (p *process) awaitReady(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	client := load.NewClient()
+	defer client.CloseIdleConnections()
+	chat := load.Chat{Model: rig.Model, MaxTokens: 1, Messages: []load.Message{{Role: "user", Content: "ready?"}}}
+	for {
+		s := load.Send(ctx, client, "http://"+p.addr()+"/v1/chat/completions", chat.Body())
+		if s.Status == http.StatusOK {
+			return nil
+		}
+		select {
+		case <-time.After(50 * time.Millisecond):
+		case <-p.exited:
+			return errors.New("it exited")
+		case <-ctx.Done():
+			return fmt.Errorf("it served nothing: %w", s.Err)
+		}
+	}
+}
+
+func (p *process) logTail() []byte {
+	log, _ := os.ReadFile(filepath.Join(p.dir, "log")) // nothing to add if it is unreadable
+	return bytes.TrimSpace(log[max(0, len(log)-600):])
+}
+
+func (p *process) stop() {
+	select {
+	case <-p.exited:
+	default:
+		_ = syscall.Kill(-p.command.Process.Pid, syscall.SIGKILL) // it may just have exited
+		<-p.exited
+	}
+}
+
+// family returns the process and its descendants.
+func family(pid int) []int {
+	pids := []int{pid}
+	lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", pid))
+	for _, list := range lists {
+		text, _ := os.ReadFile(list) // a thread that has ended has no children
+		for field := range strings.FieldsSeq(string(text)) {
+			if child, err := strconv.Atoi(field); err == nil {
+				pids = append(pids, family(child)...)
+			}
+		}
+	}
+	return pids
+}
+
+// cpuTime reads the processes' CPU clocks, which count nanoseconds where /proc counts ticks.
+func cpuTime(pids []int) (time.Duration, error) {
+	var total time.Duration
+	for _, pid := range pids {
+		const schedulerClock = 2 // as clock_getcpuclockid(3) builds it
+		var t unix.Timespec
+		if err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &t); err != nil {
+			return 0, fmt.Errorf("read the CPU clock of process %d: %w", pid, err)
+		}
+		total += time.Duration(t.Nano())
+	}
+	return total, nil
+}
+
+func residentBytes(pids []int) (float64, error) {
+	var total float64
+	for _, pid := range pids {
+		var size, resident int
+		text, err := os.ReadFile(fmt.Sprintf("/proc/%d/statm", pid))
+		if err == nil {
+			_, err = fmt.Sscan(string(text), &size, &resident)
+		}
+		if err != nil {
+			return 0, fmt.Errorf("read the memory of process %d: %w", pid, err)
+		}
+		total += float64(resident * os.Getpagesize())
+	}
+	return total, nil
+}
+
+// idleTime sums the given CPUs' idle time. A tickless kernel measures it exactly, whereas it only samples busy
+// time, which misses work that is done in step with timers.
+func idleTime(cpus []int) (time.Duration, error) {
+	text, err := os.ReadFile("/proc/stat")
+	var ticks int
+	for line := range strings.Lines(string(text)) {
+		var cpu, busy, idle, iowait int
+		if _, err := fmt.Sscanf(line, "cpu%d %d %d %d %d %d", &cpu, &busy, &busy, &busy, &idle, &iowait); err == nil &&
+			!strings.HasPrefix(line, "cpu ") && slices.Contains(cpus, cpu) {
+			ticks += idle + iowait
+		}
+	}
+	return time.Duration(ticks) * 10 * time.Millisecond, err
+}
+
+func (p *process) getAdmin(ctx context.Context, path string) ([]byte, error) {
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, "http://"+p.adminAddr()+path, nil)
+	if err != nil {
+		return nil, err
+	}
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return nil, err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return nil, fmt.Errorf("GET %s: %s", path, response.Status)
+	}
+	return io.ReadAll(io.LimitReader(response.Body, 64<<20))
+}
+
+// sumSeries adds up the samples whose lines start with prefix.
+func sumSeries(metrics []byte, prefix string) (sum float64) {
+	for line := range strings.Lines(string(metrics)) {
+		if strings.HasPrefix(line, prefix) {
+			value, _ := strconv.ParseFloat(strings.TrimSpace(line[strings.LastIndexByte(line, ' ')+1:]), 64)
+			sum += value
+		}
+	}
+	return sum
+}
