@@ -8,6 +8,10 @@ func commands() []command {
 		// Tokenizers.
 
 		// Operating.
+		{"status", "Show the endpoints, tokenizers and recent decisions", runStatus},
+		{"drain", "Stop new requests to a host or an endpoint", runDrain},
+		{"undrain", "Let requests reach it again", runUndrain},
+		{"upgrade", "Hand the running service to the installed executable", runUpgrade},
 
 		// About the program.
 		{"version", "Print the version", runVersion},
