@@ -23,3 +23,12 @@ bpf-check: bpf-tools
 		$(call bpf_compile,$$source,$$fresh) || exit 1; \
 		cmp -s $$fresh $${source%.c}.o || { echo "$${source%.c}.o is stale: run make bpf" >&2; exit 1; }; \
 	done
+
+# Checks responses through the kernel relay on a lossy network of namespaces. It needs root.
+RELAY_RESPONSES ?= 100000
+
+.PHONY: test-relay
+test-relay: build
+	@$(call need,ip,Debian: apt install iproute2)
+	@$(call need,nft,Debian: apt install nftables)
+	$(GO) test -tags soak -count=1 -timeout 2h -v ./bpf/soak -args -responses $(RELAY_RESPONSES)

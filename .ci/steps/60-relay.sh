@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+make test-relay RELAY_RESPONSES=5000
