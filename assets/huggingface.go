@@ -1,0 +1,127 @@
+package assets
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"unicode/utf8"
+)
+
+const (
+	tokenizerFile     = "tokenizer.json"
+	configFile        = "tokenizer_config.json"
+	specialTokensFile = "special_tokens_map.json"
+	templateFile      = "chat_template.jinja"
+	toolTemplateFile  = "additional_chat_templates/tool_use.jinja"
+	// processorFile is where older multimodal models keep their template.
+	processorFile = "chat_template.json"
+)
+
+// usedFiles are the files of a model folder that bear on token ids.
+var usedFiles = []string{tokenizerFile, configFile, specialTokensFile, templateFile, toolTemplateFile, processorFile}
+
+// AddedToken is a token that tokenizer_config.json adds to the vocabulary.
+type AddedToken struct {
+	Content    string `json:"content"`
+	SingleWord bool   `json:"single_word"`
+	LStrip     bool   `json:"lstrip"`
+	RStrip     bool   `json:"rstrip"`
+	Normalized bool   `json:"normalized"`
+	Special    bool   `json:"special"`
+}
+
+// Parse reads the files of a Hugging Face model folder, given by name.
+func Parse(files map[string][]byte) (*Asset, error) {
+	asset := &Asset{
+		Fingerprint:   fingerprint(files),
+		TokenizerJSON: trimBOM(files[tokenizerFile]),
+		SpecialTokens: map[string]string{},
+	}
+	var tokenizer struct{ Model *struct{} }
+	if err := json.Unmarshal(asset.TokenizerJSON, &tokenizer); err != nil {
+		return nil, fmt.Errorf("%s: %w", tokenizerFile, err)
+	}
+	if tokenizer.Model == nil {
+		return nil, fmt.Errorf("%s has no model", tokenizerFile)
+	}
+	// Each file overrides those before it.
+	for _, name := range []string{specialTokensFile, configFile, processorFile} {
+		if content, ok := files[name]; ok {
+			if err := asset.readConfig(trimBOM(content)); err != nil {
+				return nil, fmt.Errorf("%s: %w", name, err)
+			}
+		}
+	}
+	if content, ok := files[templateFile]; ok {
+		asset.Template, asset.ToolTemplate = string(content), ""
+	}
+	if content, ok := files[toolTemplateFile]; ok {
+		asset.ToolTemplate = string(content)
+	}
+	for _, template := range []string{asset.Template, asset.ToolTemplate} {
+		if template == "" {
+			continue
+		}
+		if err := checkTemplate(template); err != nil {
+			return nil, fmt.Errorf("chat template: %w", err)
+		}
+	}
+	return asset, nil
+}
+
+func (a *Asset) readConfig(content []byte) error {
+	var config map[string]json.RawMessage
+	if err := json.Unmarshal(content, &config); err != nil {
+		return err
+	}
+	for key, value := range config {
+		var token AddedToken
+		if strings.HasSuffix(key, "_token") && (json.Unmarshal(value, &token.Content) == nil || json.Unmarshal(value, &token) == nil) && token.Content != "" {
+			a.SpecialTokens[key] = token.Content
+		}
+	}
+	if value, ok := config["added_tokens_decoder"]; ok {
+		var byID map[uint32]AddedToken
+		if err := json.Unmarshal(value, &byID); err != nil {
+			return fmt.Errorf("added_tokens_decoder: %w", err)
+		}
+		for _, id := range slices.Sorted(maps.Keys(byID)) {
+			a.AddedTokens = append(a.AddedTokens, byID[id])
+		}
+	}
+	value, ok := config["chat_template"]
+	if !ok || json.Unmarshal(value, &a.Template) == nil {
+		return nil
+	}
+	var named []struct{ Name, Template string }
+	if json.Unmarshal(value, &named) != nil {
+		return errors.New("chat_template is neither a string nor a list of named templates")
+	}
+	for _, each := range named {
+		switch each.Name {
+		case "default":
+			a.Template = each.Template
+		case "tool_use":
+			a.ToolTemplate = each.Template
+		}
+	}
+	return nil
+}
+
+func checkTemplate(template string) error {
+	switch {
+	case template == "":
+		return errors.New("is empty")
+	case len(template) > maxTemplateBytes:
+		return fmt.Errorf("has %d bytes, over the limit of %d", len(template), maxTemplateBytes)
+	case !utf8.ValidString(template):
+		return errors.New("is not UTF-8")
+	}
+	return nil
+}
+
+func trimBOM(content []byte) []byte { return bytes.TrimPrefix(content, []byte("\ufeff")) }
