@@ -1,0 +1,45 @@
+// The entry points in src/lib.rs. None keeps a pointer that it is given.
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum {
+  WARMPATH_BAD_REQUEST = 1,
+  WARMPATH_UNSUPPORTED = 2,
+  WARMPATH_TEMPLATE = 3,
+  WARMPATH_NO_TEMPLATE = 4,
+  WARMPATH_TOKENIZER = 5,
+};
+
+// A reply owns its arrays and its renderer until warmpath_free. After a failure, text is the message.
+typedef struct {
+  uint32_t failure;
+  struct { uint8_t *data; size_t len, cap; } text;
+  struct { uint32_t *data; size_t len, cap; } ids;
+  struct { size_t *data; size_t len, cap; } ends;
+  void *renderer;
+  size_t exact_bytes;
+  size_t media;
+  ptrdiff_t keep_tokens;
+  uint8_t keep_side;
+  bool add_special_tokens;
+} warmpath_reply;
+
+void warmpath_free(warmpath_reply reply);
+
+// Fails if the bytes are no tokenizer.json.
+warmpath_reply warmpath_check_tokenizer(const uint8_t *json, size_t len);
+
+// Changes a tokenizer that nothing else is using: see encode::prepare. Gives its pipeline in text.
+warmpath_reply warmpath_prepare_tokenizer(void *tokenizer, const uint8_t *added, size_t len);
+
+// Gives ids.
+warmpath_reply warmpath_encode(const void *tokenizer, const uint8_t *text, size_t len, bool add_special_tokens);
+
+// Gives a renderer.
+warmpath_reply warmpath_new_renderer(const uint8_t *settings, size_t len);
+
+// Both give a prompt: every field but the renderer.
+warmpath_reply warmpath_render_chat(const void *renderer, const uint8_t *body, size_t len);
+warmpath_reply warmpath_read_completion(const uint8_t *body, size_t len);

@@ -1,0 +1,64 @@
+//! What the binding lacks: encoding by length, and a description of the pipeline.
+
+use std::collections::BTreeSet;
+
+use binding::UnifiedTokenizer;
+use serde_json::json;
+use tokenizers::{AddedToken, ModelWrapper, Tokenizer};
+
+use crate::{Failure, Kind, Outcome};
+
+fn failure(cause: impl ToString) -> Failure {
+    Kind::Tokenizer.with(cause)
+}
+
+/// Parses a tokenizer.json and drops it. The library panics on some damaged files, and inside
+/// the binding's own constructor that would abort the process.
+pub fn check(json: &[u8]) -> Outcome<()> {
+    binding::parse(json).map(drop).map_err(failure)
+}
+
+/// Turns truncation and padding off, adds those of the `added` tokens that are missing, and
+/// describes the result.
+pub fn prepare(tokenizer: &mut UnifiedTokenizer, added: &[u8]) -> Outcome<String> {
+    let UnifiedTokenizer::HuggingFace(tokenizer) = tokenizer else {
+        return Err(failure("not a Hugging Face tokenizer"));
+    };
+    tokenizer.with_truncation(None).map_err(failure)?;
+    tokenizer.with_padding(None);
+
+    let mut added: Vec<AddedToken> = serde_json::from_slice(added).map_err(failure)?;
+    let known = tokenizer.get_added_vocabulary().get_vocab();
+    added.retain(|token| !known.contains_key(&token.content));
+    if !added.is_empty() {
+        tokenizer.add_tokens(&added);
+    }
+    Ok(describe(tokenizer))
+}
+
+fn describe(tokenizer: &Tokenizer) -> String {
+    let bpe = match tokenizer.get_model() {
+        ModelWrapper::BPE(bpe) => Some(bpe),
+        _ => None,
+    };
+    let mut pairs = BTreeSet::new();
+    if let Some(bpe) = bpe.filter(|bpe| bpe.byte_fallback) {
+        for token in bpe.get_vocab().keys() {
+            let token = token.replace('▁', " ");
+            let bytes = token.as_bytes().windows(2);
+            pairs.extend(bytes.map(|pair| u16::from_be_bytes([pair[0], pair[1]])));
+        }
+    }
+    json!({
+        "normalizer": tokenizer.get_normalizer(),
+        "pre_tokenizer": tokenizer.get_pre_tokenizer(),
+        "added_tokens": tokenizer.get_added_tokens_decoder().values().collect::<Vec<_>>(),
+        "byte_fallback": bpe.is_some_and(|bpe| bpe.byte_fallback),
+        "vocabulary_pairs": pairs,
+    })
+    .to_string()
+}
+
+pub fn encode(tokenizer: &UnifiedTokenizer, text: &[u8], special: bool) -> Outcome<Vec<u32>> {
+    binding::encode_ids(tokenizer, &String::from_utf8_lossy(text), special).map_err(failure)
+}

@@ -1,0 +1,216 @@
+//! The C entry points of package native; native.h declares them.
+//!
+//! No panic leaves an entry point. Each pointer argument is valid for the call alone, and each
+//! result is freed by its own function.
+
+// native.h states each function's contract.
+#![allow(clippy::missing_safety_doc)]
+
+mod data;
+mod encode;
+mod filters;
+mod format;
+mod messages;
+mod methods;
+mod python;
+mod request;
+mod template;
+
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Once;
+use std::{ptr, slice};
+
+use binding::UnifiedTokenizer;
+
+use request::{Prompt, Renderer};
+
+/// Why a call failed. The values are those of native.h.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    BadRequest = 1,
+    Unsupported = 2,
+    Template = 3,
+    NoTemplate = 4,
+    Tokenizer = 5,
+}
+
+pub struct Failure(Kind, String);
+
+impl Kind {
+    fn with(self, message: impl ToString) -> Failure {
+        Failure(self, message.to_string())
+    }
+}
+
+type Outcome<T> = Result<T, Failure>;
+
+/// A vector that the caller reads in place and hands back.
+#[repr(C)]
+pub struct Array<T> {
+    data: *mut T,
+    len: usize,
+    cap: usize,
+}
+
+impl<T> From<Vec<T>> for Array<T> {
+    fn from(items: Vec<T>) -> Self {
+        // An empty vector has a made-up address, which Go's stack scan would reject.
+        if items.is_empty() {
+            return Array::default();
+        }
+        let mut items = std::mem::ManuallyDrop::new(items);
+        Array {
+            data: items.as_mut_ptr(),
+            len: items.len(),
+            cap: items.capacity(),
+        }
+    }
+}
+
+impl<T> Default for Array<T> {
+    fn default() -> Self {
+        Array {
+            data: ptr::null_mut(),
+            len: 0,
+            cap: 0,
+        }
+    }
+}
+
+impl<T> Drop for Array<T> {
+    fn drop(&mut self) {
+        if !self.data.is_null() {
+            // SAFETY: the parts came from a vector, in `from`.
+            drop(unsafe { Vec::from_raw_parts(self.data, self.len, self.cap) });
+        }
+    }
+}
+
+/// The result of any entry point. After a failure, `text` is the message.
+#[repr(C)]
+#[derive(Default)]
+pub struct Reply {
+    failure: u32,
+    text: Array<u8>,
+    ids: Array<u32>,
+    ends: Array<usize>,
+    renderer: Option<Box<Renderer>>,
+    exact_bytes: usize,
+    media: usize,
+    keep_tokens: isize,
+    keep_side: u8,
+    add_special_tokens: bool,
+}
+
+impl From<Prompt> for Reply {
+    fn from(prompt: Prompt) -> Self {
+        Reply {
+            exact_bytes: prompt.exact_bytes.unwrap_or(prompt.text.len()),
+            text: prompt.text.into_bytes().into(),
+            ids: prompt.ids.into(),
+            ends: prompt.ends.into(),
+            media: prompt.media,
+            keep_tokens: prompt.keep_tokens,
+            keep_side: prompt.keep_side,
+            add_special_tokens: prompt.add_special_tokens,
+            ..Reply::default()
+        }
+    }
+}
+
+/// Runs `call`, and reports a panic as a failure of the kind `on_panic`.
+fn guarded(on_panic: Kind, call: impl FnOnce() -> Outcome<Reply>) -> Reply {
+    static SETUP: Once = Once::new();
+    SETUP.call_once(|| {
+        // A panic's message may quote a prompt, so it must not reach the log.
+        panic::set_hook(Box::new(|_| {}));
+        // The library's own thread pool would escape the workers' CPUs and priority.
+        tokenizers::utils::parallelism::set_parallelism(false);
+    });
+    let outcome = panic::catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|_| Err(on_panic.with("the library panicked")));
+    outcome.unwrap_or_else(|Failure(kind, message)| Reply {
+        failure: kind as u32,
+        text: message.into_bytes().into(),
+        ..Reply::default()
+    })
+}
+
+unsafe fn bytes<'a>(data: *const u8, len: usize) -> &'a [u8] {
+    if len == 0 {
+        return &[];
+    }
+    slice::from_raw_parts(data, len)
+}
+
+#[no_mangle]
+pub extern "C" fn warmpath_free(reply: Reply) {
+    drop(reply);
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_check_tokenizer(json: *const u8, len: usize) -> Reply {
+    guarded(Kind::Tokenizer, || {
+        encode::check(bytes(json, len))?;
+        Ok(Reply::default())
+    })
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_prepare_tokenizer(
+    tokenizer: &mut UnifiedTokenizer,
+    added: *const u8,
+    len: usize,
+) -> Reply {
+    guarded(Kind::Tokenizer, || {
+        let pipeline = encode::prepare(tokenizer, bytes(added, len))?;
+        Ok(Reply {
+            text: pipeline.into_bytes().into(),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_encode(
+    tokenizer: &UnifiedTokenizer,
+    text: *const u8,
+    len: usize,
+    add_special_tokens: bool,
+) -> Reply {
+    guarded(Kind::Tokenizer, || {
+        let ids = encode::encode(tokenizer, bytes(text, len), add_special_tokens)?;
+        Ok(Reply {
+            ids: ids.into(),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_new_renderer(settings: *const u8, len: usize) -> Reply {
+    guarded(Kind::Template, || {
+        Ok(Reply {
+            renderer: Some(Box::new(Renderer::new(bytes(settings, len))?)),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_render_chat(
+    renderer: &Renderer,
+    body: *const u8,
+    len: usize,
+) -> Reply {
+    guarded(Kind::Template, || {
+        Ok(renderer.chat(bytes(body, len))?.into())
+    })
+}
+
+#[no_mangle]
+pub unsafe extern "C" fn warmpath_read_completion(body: *const u8, len: usize) -> Reply {
+    guarded(Kind::BadRequest, || {
+        Ok(request::completion(bytes(body, len))?.into())
+    })
+}

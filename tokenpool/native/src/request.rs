@@ -1,0 +1,263 @@
+//! Turns the body of a chat or completion request into the prompt that vLLM would encode.
+
+use minijinja::Value;
+
+use crate::data::{self, Dict, List};
+use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
+use crate::python::is_space;
+use crate::template::Template;
+use crate::{Kind, Outcome};
+
+/// What transformers appends to a message that is to be continued, to find its end.
+const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+
+/// One prompt or a batch, as text or as ids. See the Go type of the same name.
+pub struct Prompt {
+    pub text: String,
+    pub ids: Vec<u32>,
+    pub ends: Vec<usize>,
+    pub exact_bytes: Option<usize>,
+    pub media: usize,
+    pub keep_tokens: isize,
+    pub keep_side: u8,
+    pub add_special_tokens: bool,
+}
+
+impl Prompt {
+    fn new(request: &Dict, add_special_tokens: bool) -> Prompt {
+        let keep = request
+            .get("truncate_prompt_tokens")
+            .and_then(Value::as_i64);
+        Prompt {
+            text: String::new(),
+            ids: Vec::new(),
+            ends: Vec::new(),
+            exact_bytes: None,
+            media: 0,
+            keep_tokens: keep.unwrap_or(-1) as isize,
+            keep_side: match request.text("truncation_side") {
+                Some("right") => 1,
+                Some("left") => 2,
+                _ => 0,
+            },
+            add_special_tokens: flag(request, "add_special_tokens", add_special_tokens),
+        }
+    }
+
+    fn push_ids(&mut self, ids: &[Value]) -> Outcome<()> {
+        for id in ids {
+            let id = id.as_i64().and_then(|id| u32::try_from(id).ok());
+            self.ids.push(id.ok_or_else(|| {
+                Kind::BadRequest.with("prompt holds something that is no token id")
+            })?);
+        }
+        self.ends.push(self.ids.len());
+        Ok(())
+    }
+}
+
+fn flag(request: &Dict, key: &str, default: bool) -> bool {
+    request.get(key).map_or(default, Value::is_true)
+}
+
+fn parse(body: &[u8]) -> Outcome<Value> {
+    let body = simdutf8::basic::from_utf8(body)
+        .map_err(|_| Kind::BadRequest.with("the body is not UTF-8"))?;
+    data::parse(body.strip_prefix('\u{feff}').unwrap_or(body))
+        .map_err(|cause| Kind::BadRequest.with(format!("the body is not JSON: {cause}")))
+}
+
+pub fn completion(body: &[u8]) -> Outcome<Prompt> {
+    let request = parse(body)?;
+    let request = object(&request, "the body")?;
+    if request.get("prompt_embeds").is_some() {
+        return Err(Kind::Unsupported.with("prompt_embeds have no token ids"));
+    }
+    let given =
+        (request.get("prompt")).ok_or_else(|| Kind::BadRequest.with("prompt is missing"))?;
+    let batch = match given.as_str() {
+        Some(_) => std::slice::from_ref(given),
+        None => array(given, "a prompt that is no string")?,
+    };
+    let mut prompt = Prompt::new(request, true);
+    match batch.first() {
+        None => return Err(Kind::BadRequest.with("prompt is empty")),
+        Some(first) if first.is_number() => prompt.push_ids(batch)?,
+        Some(first) if first.as_str().is_some() => {
+            for text in batch {
+                let mixed = || Kind::BadRequest.with("prompt mixes text with other values");
+                prompt.text.push_str(text.as_str().ok_or_else(mixed)?);
+                prompt.ends.push(prompt.text.len());
+            }
+        }
+        Some(_) => {
+            for ids in batch {
+                match array(ids, "each prompt of a batch of ids")? {
+                    [] => return Err(Kind::BadRequest.with("a prompt is empty")),
+                    ids => prompt.push_ids(ids)?,
+                }
+            }
+        }
+    }
+    Ok(prompt)
+}
+
+/// A model's chat templates, with the settings of the engine that bear on them.
+pub struct Renderer {
+    default: Option<Template>,
+    tool_use: Option<Template>,
+    /// Special tokens and the engine's default template arguments.
+    variables: Dict,
+    content_as_parts: Option<bool>,
+}
+
+impl Renderer {
+    /// Reads the JSON form of the Go type RendererOptions.
+    pub fn new(settings: &[u8]) -> Outcome<Renderer> {
+        let settings = parse(settings)?;
+        let settings = object(&settings, "the settings")?;
+        let compile = |key| {
+            let template = settings.text(key).map(Template::compile);
+            template
+                .transpose()
+                .map_err(|cause| Kind::Template.with(cause))
+        };
+        Ok(Renderer {
+            default: compile("template")?,
+            tool_use: compile("tool_template")?,
+            variables: settings
+                .get("variables")
+                .and_then(Dict::of)
+                .cloned()
+                .unwrap_or_default(),
+            content_as_parts: settings
+                .text("content_format")
+                .map(|format| format == "openai"),
+        })
+    }
+
+    pub fn chat(&self, body: &[u8]) -> Outcome<Prompt> {
+        let request = parse(body)?;
+        let request = object(&request, "the body")?;
+        if request.get("chat_template").is_some_and(Value::is_true) {
+            return Err(Kind::Unsupported.with("the request brings its own chat_template"));
+        }
+        let mut variables = self.variables(request)?;
+        let template = (self.tool_use.as_ref())
+            .filter(|_| variables.get("tools").is_some())
+            .or(self.default.as_ref())
+            .ok_or_else(|| Kind::NoTemplate.with("the model has no chat template"))?;
+
+        let mut conversation = self.conversation(request, template)?;
+        let continues = flag(request, "continue_final_message", false);
+        if continues {
+            if flag(request, "add_generation_prompt", true) {
+                return Err(Kind::BadRequest
+                    .with("continue_final_message needs add_generation_prompt set to false"));
+            }
+            mark_end(&mut conversation)?;
+        }
+        let messages = conversation.messages.into_iter().map(Dict::value);
+        variables.set("messages", List::value(messages.collect()));
+
+        let mut prompt = Prompt::new(request, false);
+        prompt.text = (template.render(variables.value(), body.len()))
+            .map_err(|cause| Kind::Template.with(cause))?;
+        if continues {
+            cut_at_mark(&mut prompt.text)?;
+        }
+        if conversation.media > 0 {
+            prompt.media = conversation.media;
+            prompt.exact_bytes = Some(prompt.text.find(MEDIA_MARK).unwrap_or(0));
+            prompt.text = prompt.text.replacen(MEDIA_MARK, "", 1);
+        }
+        prompt.ends.push(prompt.text.len());
+        Ok(prompt)
+    }
+
+    fn conversation(&self, request: &Dict, template: &Template) -> Outcome<Conversation> {
+        let given = match request.get("messages") {
+            Some(messages) if messages.is_true() => array(messages, "messages")?,
+            _ => return Err(Kind::BadRequest.with("messages is missing or empty")),
+        };
+        let as_parts = self.content_as_parts.unwrap_or(template.loops_over_content);
+        let mut conversation = Conversation::default();
+        for message in given {
+            conversation.push(object(message, "a message")?, as_parts)?;
+        }
+        if (conversation.messages.iter()).any(|message| message.text("role") == Some("developer"))
+            && !template.mentions("\"developer\"")
+            && !template.mentions("'developer'")
+        {
+            conversation.fold_developer_messages();
+        }
+        Ok(conversation)
+    }
+
+    /// Gathers the template's variables. Each source overrides those before it.
+    fn variables(&self, request: &Dict) -> Outcome<Dict> {
+        let is_set = |_: &str, value: &Value| !value.is_none() && value.as_str() != Some("auto");
+        let mut variables = self.variables.clone();
+        let tools = request.get("tools").map(messages::tools).transpose()?;
+        variables.set("tools", tools.unwrap_or(Value::from(())));
+        variables.set("documents", ());
+
+        let kwargs = request.get("chat_template_kwargs");
+        let kwargs = kwargs
+            .map(|kwargs| object(kwargs, "chat_template_kwargs"))
+            .transpose()?;
+        if let Some(kwargs) = kwargs {
+            variables.merge(kwargs, is_set);
+        }
+        variables.set(
+            "add_generation_prompt",
+            flag(request, "add_generation_prompt", true),
+        );
+        variables.copy(request, "documents");
+        variables.copy(request, "reasoning_effort");
+        if let Some(effort) = request.text("reasoning_effort") {
+            if !kwargs.is_some_and(|kwargs| kwargs.has("enable_thinking")) {
+                variables.set("enable_thinking", effort != "none");
+            }
+        }
+        Ok(variables)
+    }
+}
+
+fn mark_end(conversation: &mut Conversation) -> Outcome<()> {
+    let nothing = || Kind::BadRequest.with("the final message has no text to continue");
+    let append = |dict: &mut Dict, key: &str| {
+        dict.set(
+            key,
+            [dict.text(key).ok_or_else(nothing)?, CONTINUE_MARK].concat(),
+        );
+        Ok(())
+    };
+    let last = conversation.messages.last_mut().ok_or_else(nothing)?;
+    let Some(mut parts) = last
+        .get("content")
+        .and_then(List::of)
+        .map(<[Value]>::to_vec)
+    else {
+        return append(last, "content");
+    };
+    let has_text = |part: &&mut Value| Dict::of(part).is_some_and(|part| part.has("text"));
+    let part = parts.iter_mut().rfind(has_text).ok_or_else(nothing)?;
+    let mut marked = object(part, "a content part")?.clone();
+    append(&mut marked, "text")?;
+    *part = marked.value();
+    last.set("content", List::value(parts));
+    Ok(())
+}
+
+fn cut_at_mark(text: &mut String) -> Outcome<()> {
+    let at = (text.rfind(CONTINUE_MARK.trim_end()))
+        .ok_or_else(|| Kind::Template.with("the template drops the message to continue"))?;
+    // A template that trimmed the mark's space would have trimmed the message too.
+    let end = match text[at..].starts_with(CONTINUE_MARK) {
+        true => at,
+        false => text[..at].trim_end_matches(is_space).len(),
+    };
+    text.truncate(end);
+    Ok(())
+}

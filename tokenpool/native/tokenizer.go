@@ -1,0 +1,114 @@
+package native
+
+// #include "native.h"
+import "C"
+
+import (
+	"encoding/json"
+	"fmt"
+	"unsafe"
+
+	"github.com/daulet/tokenizers"
+)
+
+// The binding's Tokenizer is one private pointer, which our entry points need.
+// This fails to compile if it grows another field.
+var _ [unsafe.Sizeof(tokenizers.Tokenizer{})]byte = [unsafe.Sizeof(unsafe.Pointer(nil))]byte{}
+
+// AddedToken is a token that is matched in the text before anything else is split.
+type AddedToken struct {
+	Content    string `json:"content"`
+	SingleWord bool   `json:"single_word"`
+	LStrip     bool   `json:"lstrip"`
+	RStrip     bool   `json:"rstrip"`
+	Normalized bool   `json:"normalized"`
+	Special    bool   `json:"special"`
+}
+
+// Pipeline describes what a tokenizer does to text before its model sees it.
+type Pipeline struct {
+	Normalizer   *Stage       `json:"normalizer"`
+	PreTokenizer *Stage       `json:"pre_tokenizer"`
+	AddedTokens  []AddedToken `json:"added_tokens"`
+	// ByteFallback marks a BPE in the style of SentencePiece. VocabularyPairs then lists each
+	// two bytes that are neighbours in some token, the first in the high half, with ▁ as a space.
+	ByteFallback    bool     `json:"byte_fallback"`
+	VocabularyPairs []uint16 `json:"vocabulary_pairs"`
+}
+
+// Stage is a normalizer or a pre-tokenizer, as tokenizer.json spells it.
+type Stage struct {
+	Type           string                         `json:"type"`
+	Normalizers    []*Stage                       `json:"normalizers"`
+	PreTokenizers  []*Stage                       `json:"pretokenizers"`
+	Pattern        struct{ Regex, String string } `json:"pattern"`
+	AddPrefixSpace bool                           `json:"add_prefix_space"`
+	UseRegex       bool                           `json:"use_regex"`
+	PrependScheme  string                         `json:"prepend_scheme"`
+}
+
+// Tokenizer is a Hugging Face tokenizer that neither truncates nor pads.
+type Tokenizer struct {
+	library  *tokenizers.Tokenizer
+	pipeline Pipeline
+}
+
+// NewTokenizer loads the bytes of a tokenizer.json, and adds those of the tokens that it lacks.
+func NewTokenizer(tokenizerJSON []byte, added []AddedToken) (*Tokenizer, error) {
+	addedJSON, err := json.Marshal(append([]AddedToken{}, added...))
+	if err != nil {
+		return nil, err
+	}
+	reply := C.warmpath_check_tokenizer(data(tokenizerJSON), size(tokenizerJSON))
+	if err := check(&reply); err != nil {
+		return nil, err
+	}
+	library, err := tokenizers.FromBytes(tokenizerJSON)
+	if err != nil {
+		return nil, &failure{ErrTokenizer, err.Error()}
+	}
+	handles.Add(1)
+	t := &Tokenizer{library: library}
+	if err := t.prepare(addedJSON); err != nil {
+		t.Close()
+		return nil, err
+	}
+	return t, nil
+}
+
+func (t *Tokenizer) prepare(addedJSON []byte) error {
+	reply := C.warmpath_prepare_tokenizer(t.handle(), data(addedJSON), size(addedJSON))
+	if err := check(&reply); err != nil {
+		return err
+	}
+	defer C.warmpath_free(reply)
+	if err := json.Unmarshal(replyText(&reply), &t.pipeline); err != nil {
+		return fmt.Errorf("read the tokenizer's pipeline: %w", err)
+	}
+	return nil
+}
+
+func (t *Tokenizer) handle() unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(t.library)) }
+
+// Pipeline describes the tokenizer. The caller must not change the result.
+func (t *Tokenizer) Pipeline() *Pipeline { return &t.pipeline }
+
+// Library returns the binding's own tokenizer, which t owns. Its Encode stops at a NUL.
+func (t *Tokenizer) Library() *tokenizers.Tokenizer { return t.library }
+
+// Encode appends the ids of text to ids. Bytes that aren't UTF-8 count as U+FFFD.
+func (t *Tokenizer) Encode(ids []uint32, text []byte, addSpecialTokens bool) ([]uint32, error) {
+	reply := C.warmpath_encode(t.handle(), data(text), size(text), C.bool(addSpecialTokens))
+	if err := check(&reply); err != nil {
+		return ids, err
+	}
+	ids = append(ids, replyIDs(&reply)...)
+	C.warmpath_free(reply)
+	return ids, nil
+}
+
+// Close frees the tokenizer. Call it once.
+func (t *Tokenizer) Close() {
+	_ = t.library.Close() // never fails
+	handles.Add(-1)
+}

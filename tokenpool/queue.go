@@ -1,0 +1,165 @@
+package tokenpool
+
+import (
+	"slices"
+	"sync"
+)
+
+// maxJobs bounds the queue's length, and so the time that choosing the next job takes.
+const maxJobs = 1024
+
+// queue holds the jobs that no worker is running, in two lanes with their own workers.
+type queue struct {
+	mu          sync.Mutex
+	quick, slow lane
+	// jobs and bytes also count the jobs that are running.
+	jobs, bytes int
+	closed      bool
+}
+
+type lane struct {
+	waiting []*job // oldest first
+	ready   sync.Cond
+}
+
+func newQueue() *queue {
+	q := &queue{}
+	q.quick.ready.L, q.slow.ready.L = &q.mu, &q.mu
+	return q
+}
+
+func (q *queue) size() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return q.bytes
+}
+
+// add queues a new job. To make room it drops jobs that nobody waits for, the largest first.
+func (q *queue) add(j *job, limitBytes int) bool {
+	var dropped []*job
+	defer func() {
+		for _, each := range dropped {
+			each.finish(OutcomeQueueFull)
+		}
+	}()
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.closed {
+		return false
+	}
+	for q.jobs >= maxJobs || q.bytes+len(j.body) > limitBytes {
+		victim := q.slow.takeLargestAbandoned()
+		if victim == nil {
+			victim = q.quick.takeLargestAbandoned()
+		}
+		if victim == nil {
+			return false
+		}
+		q.discharge(victim)
+		dropped = append(dropped, victim)
+	}
+	j.chargedBytes = len(j.body)
+	q.jobs++
+	q.bytes += j.chargedBytes
+	if len(j.body) > quickBodyBytes {
+		q.slow.push(j)
+	} else {
+		q.quick.push(j)
+	}
+	return true
+}
+
+func (q *queue) discharge(j *job) {
+	q.jobs--
+	q.bytes -= j.chargedBytes
+}
+
+// take waits for the lane's next job. It returns nil once the queue is closed.
+func (q *queue) take(from *lane) *job {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	for len(from.waiting) == 0 {
+		if q.closed {
+			return nil
+		}
+		from.ready.Wait()
+	}
+	return from.takeNext()
+}
+
+// settle puts a job back after a step on the lane from, or ends it.
+func (q *queue) settle(j *job, from *lane, next verdict) {
+	q.mu.Lock()
+	q.bytes += j.heldBytes() - j.chargedBytes
+	j.chargedBytes = j.heldBytes()
+	switch {
+	case next == finished || q.closed:
+		q.discharge(j)
+		q.mu.Unlock()
+		if next != finished {
+			j.outcome = OutcomeCancelled
+		}
+		j.finish(j.outcome)
+		return
+	case next == continueSlowly:
+		q.slow.push(j)
+	case from == &q.quick:
+		// This worker takes a job next, so there is no need to wake another.
+		from.waiting = append(from.waiting, j)
+	default:
+		q.quick.push(j)
+	}
+	q.mu.Unlock()
+}
+
+// close ends the waiting jobs and lets the workers go.
+func (q *queue) close() {
+	q.mu.Lock()
+	q.closed = true
+	left := slices.Concat(q.quick.waiting, q.slow.waiting)
+	q.quick.waiting, q.slow.waiting = nil, nil
+	for _, j := range left {
+		q.discharge(j)
+		j.finish(OutcomeCancelled)
+	}
+	q.mu.Unlock()
+	q.quick.ready.Broadcast()
+	q.slow.ready.Broadcast()
+}
+
+func (l *lane) push(j *job) {
+	l.waiting = append(l.waiting, j)
+	l.ready.Signal()
+}
+
+// takeNext prefers a job whose request still waits, and among those the one that has had the
+// fewest steps, so that a huge prompt delays a small one by one slice at most. Abandoned jobs
+// take turns.
+func (l *lane) takeNext() *job {
+	best, fewest := 0, -1
+	for i, j := range l.waiting {
+		if !j.abandoned.Load() && (fewest < 0 || j.steps < fewest) {
+			best, fewest = i, j.steps
+		}
+	}
+	return l.remove(best)
+}
+
+func (l *lane) takeLargestAbandoned() *job {
+	best := -1
+	for i, j := range l.waiting {
+		if j.abandoned.Load() && (best < 0 || j.chargedBytes > l.waiting[best].chargedBytes) {
+			best = i
+		}
+	}
+	if best < 0 {
+		return nil
+	}
+	return l.remove(best)
+}
+
+func (l *lane) remove(i int) *job {
+	j := l.waiting[i]
+	l.waiting = slices.Delete(l.waiting, i, i+1)
+	return j
+}

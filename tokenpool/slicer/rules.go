@@ -1,0 +1,195 @@
+package slicer
+
+import (
+	"bytes"
+	"slices"
+	"strings"
+	"unicode"
+	"unicode/utf8"
+
+	"warmpath/tokenpool/native"
+)
+
+// rule is a set of kinds of place where text may be cut without changing its ids.
+type rule uint8
+
+const (
+	beforeAddedToken rule = 1 << iota
+	atLineStart           // after a newline, before a letter
+	afterWord             // after a letter or digit, before a space and a letter
+	beforeMark            // after a letter or digit, before punctuation
+
+	textRules = atLineStart | afterWord | beforeMark
+)
+
+var ruleNames = [...]string{"added-token", "line", "word", "punctuation"}
+
+func (r rule) names() []string {
+	var names []string
+	for bit, name := range ruleNames {
+		if r&(1<<bit) != 0 {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// pairSet is a set of pairs of neighbouring bytes.
+type pairSet [1 << 16 / 64]uint64
+
+func (s *pairSet) add(a, b byte)      { s[int(a)<<2|int(b>>6)] |= 1 << (b & 63) }
+func (s *pairSet) has(a, b byte) bool { return s[int(a)<<2|int(b>>6)]&(1<<(b&63)) != 0 }
+
+// cuts knows where one tokenizer's text may be cut.
+type cuts struct {
+	rules rule
+	// needsAnchor is set if the tokenizer marks the start of its input, as SentencePiece does.
+	needsAnchor bool
+	// noCut holds the pairs that may lie inside an added token. noTextCut also holds those that
+	// only a cut before an added token may part.
+	noCut, noTextCut pairSet
+	// added holds the added tokens that may be cut before; lengths has theirs, by first byte.
+	added   map[string]bool
+	lengths [256][]int
+}
+
+func newCuts(pipeline *native.Pipeline) *cuts {
+	c := &cuts{rules: beforeAddedToken, added: map[string]bool{}}
+	c.readAddedTokens(pipeline.AddedTokens)
+	normalizers, preTokenizers := flatten(pipeline.Normalizer), flatten(pipeline.PreTokenizer)
+	if pipeline.ByteFallback && isSentencePiece(normalizers, preTokenizers) {
+		c.enableSentencePiece(pipeline, append(normalizers, preTokenizers...))
+	} else {
+		c.rules |= byteLevelRules(normalizers, preTokenizers)
+	}
+	return c
+}
+
+func (c *cuts) readAddedTokens(tokens []native.AddedToken) {
+	var contextual []string
+	for _, token := range tokens {
+		text := token.Content
+		if text == "" {
+			continue
+		}
+		for i := 1; i < len(text); i++ {
+			c.noCut.add(text[i-1], text[i])
+			c.noTextCut.add(text[i-1], text[i])
+		}
+		dependsOnLeft := token.LStrip || token.SingleWord || token.Normalized
+		for other := range 256 {
+			c.noTextCut.add(text[len(text)-1], byte(other))
+			if token.SingleWord {
+				c.noCut.add(text[len(text)-1], byte(other))
+			}
+			if dependsOnLeft {
+				c.noTextCut.add(byte(other), text[0])
+			}
+		}
+		if dependsOnLeft {
+			contextual = append(contextual, text)
+		} else if first, _ := utf8.DecodeRuneInString(text); !unicode.IsSpace(first) {
+			c.added[text] = true
+		}
+	}
+	// The longest token wins, so one that starts a contextual token is contextual too.
+	for _, text := range contextual {
+		for end := range text {
+			delete(c.added, text[:end])
+		}
+	}
+	for text := range c.added {
+		if lengths := &c.lengths[text[0]]; !slices.Contains(*lengths, len(text)) {
+			*lengths = append(*lengths, len(text))
+		}
+	}
+}
+
+// enableSentencePiece allows cuts in a BPE that merges across words. Two characters that are
+// neighbours in no token of the vocabulary are never merged.
+func (c *cuts) enableSentencePiece(pipeline *native.Pipeline, stages []*native.Stage) {
+	c.rules |= textRules
+	c.needsAnchor = slices.ContainsFunc(stages, func(s *native.Stage) bool {
+		return s.Type == "Prepend" || s.Type == "Metaspace" && s.PrependScheme != "never"
+	})
+	for _, pair := range pipeline.VocabularyPairs {
+		first, second := byte(pair>>8), byte(pair)
+		c.noTextCut.add(first, second)
+		if c.needsAnchor && first == anchor[0] {
+			for other := range 256 {
+				c.noTextCut.add(byte(other), second)
+			}
+		}
+	}
+	// A token that swallows the newline after it makes the next line the start of an input.
+	if c.needsAnchor && slices.ContainsFunc(pipeline.AddedTokens, func(t native.AddedToken) bool { return t.RStrip }) {
+		c.rules &^= atLineStart
+	}
+}
+
+// at returns the enabled rule that allows a cut before text[i], or zero. 0 < i < len(text).
+func (c *cuts) at(text []byte, i int) rule {
+	before, after := text[i-1], text[i]
+	if c.lengths[after] != nil && c.rules&beforeAddedToken != 0 && !c.noCut.has(before, after) && c.startsWithAddedToken(text[i:]) {
+		return beforeAddedToken
+	}
+	var found rule
+	switch {
+	case before == '\n':
+		if startsWithLetter(text[i:]) {
+			found = atLineStart
+		}
+	case after == ' ':
+		if endsWord(text[:i]) && startsWithLetter(text[i+1:]) {
+			found = afterWord
+		}
+	case after == '"', after == ',', after == ';', after == ':', after == '(', after == ')',
+		after == '[', after == ']', after == '{', after == '}':
+		if isASCIIWord(before) {
+			found = beforeMark
+		}
+	case after == 0xe3, after == 0xef:
+		mark, _ := utf8.DecodeRune(text[i:])
+		if last, _ := utf8.DecodeLastRune(text[:i]); strings.ContainsRune("，。、；：！？", mark) && unicode.IsLetter(last) {
+			found = beforeMark
+		}
+	}
+	if found == 0 || c.noTextCut.has(before, after) {
+		return 0
+	}
+	return found & c.rules
+}
+
+func (c *cuts) startsWithAddedToken(text []byte) bool {
+	for _, length := range c.lengths[text[0]] {
+		if length <= len(text) && c.added[string(text[:length])] {
+			return true
+		}
+	}
+	return false
+}
+
+func isASCIIWord(b byte) bool { return b|0x20-'a' < 26 || b-'0' < 10 }
+
+func startsWithLetter(text []byte) bool {
+	first, _ := utf8.DecodeRune(text)
+	return unicode.IsLetter(first)
+}
+
+func endsWord(text []byte) bool {
+	if last := text[len(text)-1]; last < utf8.RuneSelf {
+		return isASCIIWord(last)
+	}
+	last, _ := utf8.DecodeLastRune(text)
+	return unicode.IsLetter(last)
+}
+
+// isAnchored reports whether the slice that starts at text[i] must be encoded behind the anchor.
+func (c *cuts) isAnchored(text []byte, i int) bool {
+	return c.needsAnchor && i > 0 && c.at(text, i) != beforeAddedToken
+}
+
+// anchor takes the mark that a SentencePiece tokenizer puts at the start of its input.
+const anchor = "\n"
+
+func withAnchor(text []byte) []byte { return bytes.Join([][]byte{[]byte(anchor), text}, nil) }
