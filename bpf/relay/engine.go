@@ -4,9 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"net"
-	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/cilium/ebpf"
@@ -33,17 +32,14 @@ type slot struct {
 	_           uint64
 }
 
-// An Engine is an attached connection to an engine. Close may be called from any goroutine; the
-// other methods belong to the one that reads.
+// An Engine is the relay's state for one connection to an engine. Its methods belong to the
+// goroutine that reads the connection.
 type Engine struct {
-	conn   *net.TCPConn
 	relay  *Relay
 	cookie uint64
 	number uint32
-
-	mu      sync.Mutex // keeps Close from giving the slot to another socket while it is in use
-	slot    *slot      // nil once closed
-	charged int        // bytes of an ended loan that Reclaim has yet to see
+	slot   *slot // nil once closed
+	bell   *bell
 
 	read     uint64   // bytes reported to Received
 	borrower borrower // of the latest loan
@@ -51,18 +47,20 @@ type Engine struct {
 	owed     uint64 // bytes redirected but not yet seen in the client's socket
 }
 
-// Attach puts conn under the relay. Nothing may have been read from it yet. From now on every read
-// must be reported to Received, and the connection must be closed through the Engine. After an
-// error it is an ordinary connection still.
-func (r *Relay) Attach(conn *net.TCPConn) (*Engine, error) {
+// Attach puts a TCP socket under the relay. Nothing may have been read from it yet, and from now
+// on every read must be reported to Received. After an error it is an ordinary socket still.
+func (r *Relay) Attach(socket syscall.Conn) (*Engine, error) {
 	number, err := r.takeSlot()
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{conn: conn, relay: r, number: number, slot: &r.slots[number]}
+	e := &Engine{relay: r, number: number, slot: &r.slots[number]}
 	*e.slot = slot{}
-	err = bpf.Control(conn, func(fd int) (err error) {
+	err = bpf.Control(socket, func(fd int) (err error) {
 		if e.cookie, err = cookie(fd); err != nil {
+			return err
+		}
+		if e.bell, err = r.waker.watch(fd, e.cookie); err != nil {
 			return err
 		}
 		if err := r.objects.SlotNumbers.Put(e.cookie, number); err != nil {
@@ -71,115 +69,99 @@ func (r *Relay) Attach(conn *net.TCPConn) (*Engine, error) {
 		return r.objects.Engines.Update(e.cookie, uint64(fd), ebpf.UpdateNoExist)
 	})
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("attach engine socket: %w", err), e.release())
+		return nil, errors.Join(fmt.Errorf("attach engine socket: %w", err), e.Close())
 	}
 	return e, nil
 }
 
-// Received records that n bytes were read from the connection. They may be used only if it
-// returns nil.
+// Received records that n bytes were read from the socket. They may be used only if it returns nil.
 func (e *Engine) Received(n int) error {
 	e.read += uint64(n)
-	return e.withSlot(func(s *slot) error {
-		if s.broken.Load() != 0 {
-			return ErrBroken
-		}
-		return nil
-	})
+	if e.slot.broken.Load() != 0 {
+		return ErrBroken
+	}
+	return nil
 }
+
+// readable reports whether the reader has something to find: bytes, the end, or an error.
+func (e *Engine) readable() bool { return e.slot.passed.Load() != e.read || e.bell.hungUp.Load() }
 
 // Lend lets the kernel send the following events to the client. The caller must have written to
 // the client all that it has read, and that must end with a whole chunk. Until Reclaim succeeds, the
 // caller must not write to the client, and closing the client drops events.
 //
-// Nothing is lent if more bytes already wait for the reader, or if there is an error.
+// Nothing is lent if the reader has more to read already, or if there is an error.
 func (e *Engine) Lend(client Client) error {
-	if e.Lent() {
+	if e.Lent() || e.readable() {
 		return nil
 	}
-	return e.withSlot(func(s *slot) error {
-		if s.passed.Load() != e.read {
-			return nil
-		}
-		if err := e.borrower.prepare(e.relay.objects.Clients, client); err != nil {
-			return fmt.Errorf("prepare client socket: %w", err)
-		}
-		s.client.Store(e.borrower.cookie)
-		s.loanFrom.Store(e.read)
-		s.loan.Store(lent)
-		e.lent = true
-		return nil
-	})
+	if err := e.borrower.prepare(e.relay.objects.Clients, client); err != nil {
+		return fmt.Errorf("prepare client socket: %w", err)
+	}
+	e.slot.client.Store(e.borrower.cookie)
+	e.slot.loanFrom.Store(e.read)
+	e.slot.loan.Store(lent)
+	e.lent = true
+	return nil
 }
 
 // Lent reports whether the caller has to Reclaim before it writes to the client.
 func (e *Engine) Lent() bool { return e.lent || e.owed > 0 }
 
+// Wait returns true as soon as a lent stream has something for the reader. It returns false after
+// the timeout, or when ctx ends.
+//
+// Waiting in a read works too, but wastes most of the gain: the kernel wakes a socket's pollers for
+// relayed segments as well. For the same reason the socket should be in no poller meanwhile.
+func (e *Engine) Wait(ctx context.Context, timeout time.Duration) bool {
+	timer := time.NewTimer(timeout)
+	defer timer.Stop()
+	for !e.readable() {
+		select {
+		case <-e.bell.rung:
+		case <-timer.C:
+			return e.readable()
+		case <-ctx.Done():
+			return false
+		}
+	}
+	return true
+}
+
 // Idle returns how long ago the kernel last relayed an event, if it has under the current loan.
 func (e *Engine) Idle() (idle time.Duration, relayed bool) {
-	_ = e.withSlot(func(s *slot) error {
-		var now unix.Timespec
-		if uint32(s.loan.Load()) > 0 && unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) == nil {
-			idle, relayed = time.Duration(max(0, now.Nano()-s.relayedAtNS.Load())), true
-		}
-		return nil
-	})
-	return idle, relayed
+	var now unix.Timespec
+	if uint32(e.slot.loan.Load()) == 0 || unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) != nil {
+		return 0, false
+	}
+	return time.Duration(max(0, now.Nano()-e.slot.relayedAtNS.Load())), true
 }
 
 // Reclaim ends the loan, if any, and waits until all that the kernel relayed is in the client's
 // socket, so that the caller's next write or close comes after it. It returns the number of those
 // bytes. It fails with ErrClientGone, with ErrClientStalled if the client takes nothing for the
 // stall period (0 means no limit), or when ctx ends; the client must then get no further byte.
-//
-// It works after Close too.
 func (e *Engine) Reclaim(ctx context.Context, stall time.Duration) (relayed int, err error) {
-	e.mu.Lock()
-	e.endLoan()
-	relayed, e.charged = e.charged, 0
-	e.mu.Unlock()
-	e.lent = false
-	e.owed += uint64(relayed)
-	if e.owed == 0 {
-		return 0, nil
+	if e.lent {
+		relayed, e.lent = int(uint32(e.slot.loan.Swap(0))), false
+		e.owed += uint64(relayed)
 	}
-	if err := e.borrower.await(ctx, e.owed, stall); err != nil {
-		return relayed, err
+	if e.owed > 0 {
+		if err = e.borrower.await(ctx, e.owed, stall); err == nil {
+			e.owed = 0
+		}
 	}
-	e.owed = 0
-	return relayed, nil
+	return relayed, err
 }
 
-// endLoan stops the program from redirecting. The caller holds e.mu.
-func (e *Engine) endLoan() {
-	if e.slot != nil {
-		e.charged += int(uint32(e.slot.loan.Swap(0)))
-	}
-}
-
-// Close closes the connection and frees its place in the relay.
+// Close frees the socket's place in the relay. Close the socket first: that ends the program's use
+// of the place.
 func (e *Engine) Close() error {
-	// In this order, because the program must keep trimming for as long as anyone can read.
-	return errors.Join(e.conn.Close(), e.release())
-}
-
-func (e *Engine) release() error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
 	if e.slot == nil {
 		return nil
 	}
-	e.endLoan()
 	e.slot = nil
+	e.relay.waker.forget(e.cookie)
 	_ = e.relay.objects.SlotNumbers.Delete(e.cookie) // absent if Attach failed early
 	return e.relay.giveBackSlot(e.number)
-}
-
-func (e *Engine) withSlot(use func(*slot) error) error {
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	if e.slot == nil {
-		return net.ErrClosed
-	}
-	return use(e.slot)
 }

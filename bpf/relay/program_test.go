@@ -64,7 +64,7 @@ func verdict(t *testing.T, r *Relay, segment []byte) (relayed bool) {
 	c := lentCircuit(t, r)
 	defer c.close()
 	// A reset leaves no TIME_WAIT socket, so that fuzzing does not run out of ports.
-	_, _ = c.engine.conn.SetLinger(0), c.toClient.SetLinger(0)
+	_, _ = c.toEngine.SetLinger(0), c.toClient.SetLinger(0)
 	if relayed = c.sendAlone(t, segment); relayed {
 		must(t, c.expectRelayed(segment))
 	} else {

@@ -48,7 +48,7 @@ struct totals {
 	__u64 trimmed_bytes;
 };
 
-// The loader sizes the next four maps. The hashes are keyed by socket cookie, which is never reused.
+// The loader sizes the next five maps. The hashes are keyed by socket cookie, which is never reused.
 struct {
 	__uint(type, BPF_MAP_TYPE_SOCKHASH);
 	__uint(max_entries, 1);
@@ -71,6 +71,12 @@ struct {
 	__type(key, __u32);
 	__type(value, struct slot);
 } slots SEC(".maps");
+
+// The cookies of sockets on which a loan has just lapsed.
+struct {
+	__uint(type, BPF_MAP_TYPE_RINGBUF);
+	__uint(max_entries, 4096);
+} doorbell SEC(".maps");
 
 struct {
 	__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY);
@@ -219,8 +225,19 @@ static __always_inline bool charge_loan(struct __sk_buff *skb, struct slot *slot
 	__u64 memory = (__u32)charged + ((charged & ~LENT) >> 32) * SEGMENT_OVERHEAD;
 	if (!length || length > MAX_SEGMENT || memory > LOAN_BUDGET || !holds_plain_events(skb, length))
 		return false;
+	slot->relayed_at_ns = bpf_ktime_get_ns();
 	// The proxy ends a loan by swapping the word, so it learns of exactly the segments charged.
 	return __sync_val_compare_and_swap(&slot->loan, loan, charged) == loan;
+}
+
+// Leaves the segment to the proxy, and wakes it if this is the first since it lent the stream.
+static __always_inline int pass_up(struct slot *slot, __u64 cookie, __u32 length)
+{
+	// The proxy lends and then looks at the count. Here it is the other way round, so one notices.
+	__u64 before = __sync_fetch_and_add(&slot->passed, length);
+	if (__sync_fetch_and_or(&slot->loan, 0) & LENT && slot->loan_from == before)
+		bpf_ringbuf_output(&doorbell, &cookie, sizeof(cookie), 0);
+	return SK_PASS;
 }
 
 SEC("sk_skb/stream_verdict")
@@ -239,19 +256,17 @@ int relay(struct __sk_buff *skb)
 	bool closing = skb->cb[1] - skb->cb[0] != skb->len;
 	if (slot->broken || !trim_overlap(skb, slot, total)) {
 		slot->broken = 1;
-		return SK_PASS; // wakes the proxy, which checks the flag before it uses what it read
+		return pass_up(slot, cookie, skb->len); // the proxy checks the flag before it uses what it read
 	}
 
 	__u32 length = skb->len;
 	if (!closing && charge_loan(skb, slot, length)) {
 		__u64 client = slot->client;
 		if (bpf_sk_redirect_hash(skb, &clients, &client, 0) == SK_PASS) {
-			slot->relayed_at_ns = bpf_ktime_get_ns();
 			__sync_fetch_and_add(&total->relayed_bytes, length);
 			return SK_PASS;
 		}
 		// The client is gone. The proxy finds that out when it waits for the charged bytes.
 	}
-	slot->passed += length;
-	return SK_PASS;
+	return pass_up(slot, cookie, length);
 }

@@ -2,9 +2,9 @@
 // the kernel.
 //
 // An engine's socket is attached once, before it carries data, and is read as usual. Between two
-// events the reader may lend the stream to the kernel, and go on to its next read. That read
-// returns when a segment arrives that the kernel leaves to the reader, who then reclaims the
-// stream and carries on as if the relayed events had never been sent.
+// events the reader may lend the stream to the kernel, and wait until a segment arrives that the
+// kernel leaves to it. It then reclaims the stream, and reads on as if the relayed events had never
+// been sent.
 package relay
 
 import (
@@ -54,7 +54,9 @@ type Relay struct {
 		SlotNumbers *ebpf.Map     `ebpf:"slot_numbers"`
 		Slots       *ebpf.Map     `ebpf:"slots"`
 		Totals      *ebpf.Map     `ebpf:"totals"`
+		Doorbell    *ebpf.Map     `ebpf:"doorbell"`
 	}
+	waker *waker
 	slots []slot // shared with the kernel for as long as the Relay is reachable
 
 	mu       sync.Mutex
@@ -112,6 +114,7 @@ func open(opts Options, damage func(*ebpf.ProgramSpec)) (*Relay, error) {
 		for _, name := range []string{"engines", "clients", "slot_numbers", "slots"} {
 			spec.Maps[name].MaxEntries = uint32(sockets)
 		}
+		spec.Maps["doorbell"].MaxEntries = doorbellBytes(sockets)
 		if damage != nil {
 			damage(spec.Programs["relay"])
 		}
@@ -128,6 +131,9 @@ func open(opts Options, damage func(*ebpf.ProgramSpec)) (*Relay, error) {
 
 func (r *Relay) start() (err error) {
 	if r.slots, err = bpf.Share[slot](r.objects.Slots, r); err != nil {
+		return err
+	}
+	if r.waker, err = startWaker(r.objects.Doorbell); err != nil {
 		return err
 	}
 	err = link.RawAttachProgram(link.RawAttachProgramOptions{
@@ -218,6 +224,11 @@ func (r *Relay) unloadIfDone() error {
 		return nil
 	}
 	r.count()
+	var err error
+	if r.waker != nil {
+		err = r.waker.stop()
+	}
 	o := &r.objects
-	return errors.Join(o.Relay.Close(), o.Engines.Close(), o.Clients.Close(), o.SlotNumbers.Close(), o.Slots.Close(), o.Totals.Close())
+	return errors.Join(err, o.Relay.Close(), o.Engines.Close(), o.Clients.Close(),
+		o.SlotNumbers.Close(), o.Slots.Close(), o.Totals.Close(), o.Doorbell.Close())
 }

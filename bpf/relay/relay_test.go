@@ -6,7 +6,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"net"
 	"os"
 	"strings"
 	"testing"
@@ -186,14 +185,34 @@ func TestIdle(t *testing.T) {
 	}
 }
 
+func TestWait(t *testing.T) {
+	r := newRelay(t, Options{})
+	for name, cause := range map[string]func(*circuit) error{
+		"last chunk": func(c *circuit) error { _, err := c.server.Write([]byte("0\r\n\r\n")); return err },
+		"close":      func(c *circuit) error { return c.server.Close() },
+		"reset":      func(c *circuit) error { return errors.Join(c.server.SetLinger(0), c.server.Close()) },
+	} {
+		c := lentCircuit(t, r)
+		if c.sendAlone(t, event("a")); c.engine.Wait(t.Context(), 10*time.Millisecond) {
+			t.Fatal("a relayed event woke the reader")
+		}
+		// Unlike its own timeout, the context ends a wait without a last look at the socket.
+		ctx, cancel := context.WithTimeout(t.Context(), patience)
+		time.AfterFunc(20*time.Millisecond, func() { _ = cause(c) })
+		if !c.engine.Wait(ctx, time.Hour) {
+			t.Errorf("%s: the reader slept on", name)
+		}
+		cancel()
+	}
+}
+
 func TestEngineCloseReachesTheReader(t *testing.T) {
 	c := lentCircuit(t, newRelay(t, Options{}))
 	c.sendAlone(t, event("a"))
 	must(t, c.server.Close())
-	if _, err := c.engine.conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
+	if _, err := c.toEngine.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		t.Fatalf("got %v", err)
 	}
-	must(t, c.engine.Close())
 	c.reclaim(t, len(event("a")))
 	must(t, c.toClient.Close())
 	if got, err := io.ReadAll(c.client); err != nil || !bytes.Equal(got, event("a")) {
@@ -287,9 +306,6 @@ func TestSocketsAreBoundedAndOutliveClose(t *testing.T) {
 	}
 	first.sendAlone(t, []byte("leaves a count behind"))
 	first.close()
-	if err := first.engine.Received(0); !errors.Is(err, net.ErrClosed) {
-		t.Errorf("after Close: got %v", err)
-	}
 	third := lentCircuit(t, r)
 
 	must(t, r.Close())

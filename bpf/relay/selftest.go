@@ -59,7 +59,7 @@ func testPassing(c *circuit) error {
 	if err := c.server.CloseWrite(); err != nil {
 		return err
 	}
-	if n, err := c.engine.conn.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
+	if n, err := c.toEngine.Read(make([]byte, 1)); !errors.Is(err, io.EOF) {
 		return fmt.Errorf("at the end of the stream: read %d bytes, error %w", n, err)
 	}
 	return c.engine.Received(0)
@@ -76,6 +76,9 @@ func testRelaying(c *circuit) error {
 	last := []byte("0\r\n\r\n")
 	if _, err := c.server.Write(last); err != nil {
 		return err
+	}
+	if !c.engine.Wait(context.Background(), selfTestTimeout) {
+		return errors.New("the last chunk was not left to the reader")
 	}
 	if err := c.expectPassed(last); err != nil {
 		return err
@@ -95,6 +98,7 @@ func event(text string) []byte {
 // A circuit is both connections of a proxied stream, on loopback.
 type circuit struct {
 	server   *net.TCPConn // the engine's own end
+	toEngine *net.TCPConn
 	engine   *Engine
 	toClient *net.TCPConn
 	client   *net.TCPConn // the client's own end
@@ -106,12 +110,12 @@ func (r *Relay) newCircuit(timeout time.Duration) (*circuit, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &circuit{server: server}
+	c := &circuit{server: server, toEngine: toEngine}
 	if c.engine, err = r.Attach(toEngine); err != nil {
 		return nil, errors.Join(err, toEngine.Close(), server.Close())
 	}
 	if c.client, c.toClient, err = connectedPair(deadline); err != nil {
-		return nil, errors.Join(err, c.engine.Close(), server.Close())
+		return nil, errors.Join(err, toEngine.Close(), c.engine.Close(), server.Close())
 	}
 	return c, nil
 }
@@ -124,7 +128,7 @@ func (c socketClient) Control(use func(fd int)) bool {
 }
 
 func (c *circuit) close() {
-	for _, end := range []io.Closer{c.engine, c.server, c.toClient, c.client} {
+	for _, end := range []io.Closer{c.toEngine, c.engine, c.server, c.toClient, c.client} {
 		_ = end.Close()
 	}
 }
@@ -163,7 +167,7 @@ func (c *circuit) sendOverlapping(first, second []byte, expect func([]byte) erro
 	dropAll := []unix.SockFilter{{Code: unix.BPF_RET | unix.BPF_K, K: 0}}
 	keepAll := []unix.SockFilter{{Code: unix.BPF_RET | unix.BPF_K, K: 1<<32 - 1}}
 
-	if err := errors.Join(filter(c.engine.conn, keepFirst), filter(c.server, dropAll)); err != nil {
+	if err := errors.Join(filter(c.toEngine, keepFirst), filter(c.server, dropAll)); err != nil {
 		return fmt.Errorf("filter a test socket: %w", err)
 	}
 	if _, err := c.server.Write(append(bytes.Clone(first), second...)); err != nil {
@@ -172,7 +176,7 @@ func (c *circuit) sendOverlapping(first, second []byte, expect func([]byte) erro
 	if err := expect(first); err != nil {
 		return fmt.Errorf("the original segment: %w", err)
 	}
-	if err := filter(c.engine.conn, keepAll); err != nil {
+	if err := filter(c.toEngine, keepAll); err != nil {
 		return err
 	}
 	if err := expect(second); err != nil {
@@ -196,7 +200,7 @@ func filter(conn *net.TCPConn, program []unix.SockFilter) error {
 }
 
 func (c *circuit) expectPassed(want []byte) error {
-	if err := expectBytes(c.engine.conn, want); err != nil {
+	if err := expectBytes(c.toEngine, want); err != nil {
 		return err
 	}
 	return c.engine.Received(len(want))
