@@ -1,0 +1,147 @@
+package openai
+
+import (
+	"bytes"
+	"regexp"
+)
+
+const (
+	maxIDBytes = 200
+	// maxUsageBytes is the longest usage object that is still read when it spans two reads.
+	maxUsageBytes = 640
+)
+
+// Usage picks an engine's token counts out of a response as it passes, in any of the APIs'
+// shapes. Inside a string a quote is escaped, so generated text can't pass for the key.
+type Usage struct {
+	// PromptTokens is 0 until it is seen.
+	PromptTokens int
+	// CachedTokens only has a meaning if CachedKnown is set.
+	CachedTokens int
+	CachedKnown  bool
+
+	carried int
+	carry   [2 * maxUsageBytes]byte
+}
+
+// Reset prepares for another response.
+func (u *Usage) Reset() { u.PromptTokens, u.CachedTokens, u.CachedKnown, u.carried = 0, 0, false, 0 }
+
+// Scan reads the next piece of the body.
+func (u *Usage) Scan(p []byte) {
+	if u.carried > 0 {
+		n := copy(u.carry[u.carried:], p)
+		if u.scan(u.carry[:u.carried+n]); n == len(p) {
+			return
+		}
+	}
+	u.scan(p)
+}
+
+func (u *Usage) scan(p []byte) {
+	// Searching from the opening quote would stop at every other one.
+	const key = `usage"`
+	u.carried = 0
+	for {
+		at := bytes.Index(p, []byte(key))
+		if at < 0 {
+			break
+		}
+		rest := bytes.TrimLeft(p[at+len(key):], ": \n\r\t")
+		length := objectLength(rest[:min(len(rest), 4*maxUsageBytes)])
+		switch {
+		case length > 0:
+			u.read(rest[:length])
+		case (len(rest) == 0 || rest[0] == '{') && len(p)-at <= maxUsageBytes:
+			u.carried = copy(u.carry[:], p[at:])
+			return
+		}
+		p = rest
+	}
+	if len(p) > 0 && p[len(p)-1] != '\n' {
+		u.carried = copy(u.carry[:], p[max(0, len(p)-len(key)+1):])
+	}
+}
+
+// objectLength measures an object whose strings hold no braces. It is 0 if there is no whole one.
+func objectLength(p []byte) int {
+	depth := 0
+	for i, b := range p {
+		switch {
+		case b == '{':
+			depth++
+		case depth == 0:
+			return 0
+		case b == '}':
+			if depth--; depth == 0 {
+				return i + 1
+			}
+		}
+	}
+	return 0
+}
+
+func (u *Usage) read(object []byte) {
+	var prompt, cached, apart int
+	c := cursor{data: object}
+	for c.open('{'); c.more('}'); {
+		known := false
+		switch key, value := c.key(), c.value(); key {
+		case "prompt_tokens", "input_tokens":
+			prompt, _ = count(value)
+		case "prompt_tokens_details", "input_tokens_details":
+			cached, known = count(member(value, "cached_tokens"))
+		case "cache_read_input_tokens":
+			// Anthropic's input_tokens leaves out what was read from a cache or written to one.
+			cached, known = count(value)
+			apart += cached
+		case "cache_creation_input_tokens":
+			written, _ := count(value)
+			apart += written
+		}
+		if known {
+			u.CachedTokens, u.CachedKnown = cached, true
+		}
+	}
+	u.PromptTokens = max(u.PromptTokens, prompt+apart)
+}
+
+var responseID = regexp.MustCompile(`"id"\s{0,8}:\s{0,8}"(resp[\w-]{1,196})"`)
+
+// IDFinder picks a created response's id out of the start of its body, streamed or not.
+type IDFinder struct {
+	seen []byte
+	done bool
+}
+
+// Scan reads the next piece of the body, and returns the id once, when it is complete.
+func (f *IDFinder) Scan(p []byte) string {
+	const window = 16 << 10
+	if f.done {
+		return ""
+	}
+	from := max(0, len(f.seen)-2*maxIDBytes)
+	f.seen = append(f.seen, p[:min(len(p), window-len(f.seen))]...)
+	id := ""
+	if match := responseID.FindSubmatch(f.seen[from:]); match != nil {
+		id = string(match[1])
+	}
+	if id != "" || len(f.seen) == window {
+		*f = IDFinder{done: true}
+	}
+	return id
+}
+
+// HasToken reports whether a piece of an event stream shows that generation has begun. Comments
+// don't, nor do the events with which the Responses API opens before prefill.
+func HasToken(route *Route, p []byte) bool {
+	if route.Is(Stores) {
+		return bytes.Contains(p, []byte("delta"))
+	}
+	for line := range bytes.Lines(p) {
+		if line[0] != ':' && !isSpace(line[0]) {
+			return true
+		}
+	}
+	return false
+}
