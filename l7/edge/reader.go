@@ -34,6 +34,9 @@ type Request struct {
 	whole bool
 }
 
+// Unread reports whether the body is missing, because of Err or because Screen said no.
+func (r *Request) Unread() bool { return !r.whole }
+
 // reader is the part of a Conn that assembles requests. Conn.mu guards it, except that the
 // request and its body belong to the handler while it is served.
 type reader struct {

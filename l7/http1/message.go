@@ -124,11 +124,10 @@ func AppendField[N, V string | []byte](dst []byte, name N, value V) []byte {
 	return append(dst, "\r\n"...)
 }
 
-// AppendLength appends a Content-Length line.
-func AppendLength(dst []byte, length int64) []byte {
-	dst = append(dst, "Content-Length: "...)
-	dst = strconv.AppendInt(dst, length, 10)
-	return append(dst, "\r\n"...)
+// AppendNumber appends a header line whose value is a number.
+func AppendNumber(dst []byte, name string, value int64) []byte {
+	dst = append(append(dst, name...), ": "...)
+	return append(strconv.AppendInt(dst, value, 10), "\r\n"...)
 }
 
 // AppendChunkSize appends the line that opens a chunk.

@@ -259,13 +259,24 @@ func (c *Conn) takeBuffer() {
 	}
 }
 
-func (c *Conn) dropBuffer() {
-	if c.buffer == nil {
-		return
+// Buffer is the memory behind the bytes that a read returned.
+type Buffer struct{ bytes *[readBytes]byte }
+
+// Free gives the memory back.
+func (b Buffer) Free() {
+	if b.bytes != nil {
+		buffers.Put(b.bytes)
 	}
+}
+
+// KeepBuffer keeps the bytes last read valid until the caller frees them, whatever becomes of c.
+func (c *Conn) KeepBuffer() Buffer {
 	// The parsed fields point into the buffer, and would keep it from the collector.
 	clear(c.Response.Header)
 	c.Response.Header = c.Response.Header[:0]
-	buffers.Put(c.buffer)
+	b := Buffer{c.buffer}
 	c.buffer = nil
+	return b
 }
+
+func (c *Conn) dropBuffer() { c.KeepBuffer().Free() }

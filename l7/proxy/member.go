@@ -1,0 +1,82 @@
+package proxy
+
+// Snapshot is everything that routing needs to know at one moment. Once published, nothing in
+// it may change.
+type Snapshot struct {
+	Settings Settings
+	Members  []Member
+}
+
+// Member is what is known of one endpoint.
+type Member struct {
+	Target *Target
+	// Healthy is the verdict of the probes. Breakers and drains are kept in the Target.
+	// An unhealthy member should keep its last known models, so that they get 503 and not 404.
+	Healthy bool
+	// Models is what the endpoint serves. A healthy member that lists none takes any model.
+	Models []Model
+	// Pools are the names by which rules reach it. Without any, it is in DefaultPool.
+	Pools []string
+	// APIKey, if set, replaces the client's credentials.
+	APIKey string
+
+	Role     Role
+	Protocol Protocol
+	// BootstrapPort is a SGLang prefill engine's. The default is 8998.
+	BootstrapPort int
+
+	// Mounted holds the paths in the endpoint's OpenAPI document, or nil if it has none.
+	Mounted map[string]bool
+	// Declared holds the operator's word on routes, by Route.Name.
+	Declared map[string]Declaration
+
+	// Distrusted holds the models for which the endpoint's tokenizer differs from ours.
+	Distrusted map[string]bool
+	// KVEvents is set when the endpoint's cache is followed by token ids, which makes exact ids
+	// worth a call to an engine's /tokenize.
+	KVEvents bool
+	// CountsTokens is set when Target.NoteProgress is called whenever the engine's token
+	// counters move. Only then can a response that is not streamed show a stall.
+	CountsTokens bool
+}
+
+// DefaultPool is the pool of a member that names none.
+const DefaultPool = "default"
+
+// Model is one entry of an engine's /v1/models.
+type Model struct {
+	ID string
+	// Parent is the base model of a LoRA adapter.
+	Parent string
+	// ContextTokens is max_model_len, or 0 if unknown. An adapter inherits its parent's.
+	ContextTokens int
+	OwnedBy       string
+	Created       int64
+}
+
+// Role is the part of a generation that an endpoint performs.
+type Role string
+
+// The roles. The zero value does both parts.
+const (
+	RoleBoth    Role = ""
+	RolePrefill Role = "prefill"
+	RoleDecode  Role = "decode"
+)
+
+// Protocol is how a prefill endpoint hands its work to a decode endpoint.
+type Protocol string
+
+// The protocols. The zero value means ProtocolNIXL.
+const (
+	ProtocolNIXL   Protocol = "nixl"
+	ProtocolSGLang Protocol = "sglang"
+)
+
+// Declaration is the operator's word on whether an endpoint serves a route. It overrides the
+// OpenAPI document and anything learnt.
+type Declaration struct {
+	Serves bool
+	// Reason is shown to a client whose request no endpoint can serve.
+	Reason string
+}

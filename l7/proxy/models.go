@@ -1,0 +1,100 @@
+package proxy
+
+import (
+	"cmp"
+	"maps"
+	"net/http"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/bytedance/sonic"
+
+	"warmpath/l7/openai"
+)
+
+// maxNamedModels bounds the names in an error message.
+const maxNamedModels = 50
+
+// card is one entry of /v1/models. It leaves out the engines' "root", which is a path on their disk.
+type card struct {
+	ID            string  `json:"id"`
+	Object        string  `json:"object"`
+	Created       int64   `json:"created"`
+	OwnedBy       string  `json:"owned_by"`
+	Parent        *string `json:"parent"`
+	ContextTokens int     `json:"max_model_len,omitempty"`
+}
+
+// cards lists the models that a healthy endpoint serves, and their aliases, by name.
+func (v *view) cards() []card {
+	cards := map[string]card{}
+	for name, m := range v.models {
+		c := card{ID: name, Object: "model", Created: m.Created, OwnedBy: cmp.Or(m.OwnedBy, "warmpath")}
+		if m.Parent != "" {
+			c.Parent = &m.Parent
+		}
+		for _, o := range m.offers {
+			if o.Healthy {
+				c.ContextTokens = max(c.ContextTokens, o.contextTokens)
+				cards[name] = c
+			}
+		}
+	}
+	served := maps.Clone(cards)
+	for name, alias := range v.Aliases {
+		// A client can count only on the shortest context behind the alias.
+		var shortest *card
+		for _, side := range alias {
+			if c, ok := served[side.Model]; ok && (shortest == nil || c.ContextTokens < shortest.ContextTokens) {
+				shortest = &c
+			}
+		}
+		if shortest != nil {
+			shortest.ID = name
+			cards[name] = *shortest
+		}
+	}
+	sorted := slices.AppendSeq([]card{}, maps.Values(cards))
+	slices.SortFunc(sorted, func(a, b card) int { return cmp.Compare(a.ID, b.ID) })
+	return sorted
+}
+
+// describeModels is the body of /v1/models, or of /v1/models/{id}.
+func (v *view) describeModels(id []byte) ([]byte, *openai.Error) {
+	cards := v.cards()
+	var answer any = struct {
+		Object string `json:"object"`
+		Data   []card `json:"data"`
+	}{"list", cards}
+	if id != nil {
+		name, _ := url.PathUnescape(string(id))
+		i := slices.IndexFunc(cards, func(c card) bool { return c.ID == name })
+		if i < 0 {
+			return nil, v.errUnknownModel(name)
+		}
+		answer = cards[i]
+	}
+	body, err := sonic.ConfigStd.Marshal(answer)
+	if err != nil {
+		return nil, openai.Errorf(http.StatusInternalServerError, "internal_error", "can't list the models: %v", err)
+	}
+	return body, nil
+}
+
+func (v *view) errUnknownModel(name string) *openai.Error {
+	return openai.Errorf(http.StatusNotFound, "model_not_found",
+		"the model %.200q is not served here; available: %s", name, v.available()).About("model")
+}
+
+func (v *view) available() string {
+	var names []string
+	for _, c := range v.cards() {
+		if len(names) == maxNamedModels {
+			names = append(names, "and more at /v1/models")
+			break
+		}
+		names = append(names, c.ID)
+	}
+	return cmp.Or(strings.Join(names, ", "), "none")
+}

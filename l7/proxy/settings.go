@@ -1,0 +1,108 @@
+package proxy
+
+import (
+	"cmp"
+	"time"
+
+	"warmpath/guards/breaker"
+	"warmpath/scheduler/rules"
+)
+
+// Settings is the operator's policy for requests. Zero values mean the defaults.
+// The limits on reading requests are edge.Limits.
+type Settings struct {
+	// APIKeys, if there are any, are what clients must present as a bearer token or in X-Api-Key.
+	APIKeys []APIKey
+	// CORSOrigins are the web origins that may call the API. "*" allows all.
+	CORSOrigins []string
+	// HideRouting leaves X-Warmpath-Endpoint and X-Warmpath-Route out of responses.
+	HideRouting bool
+
+	Aliases map[string]rules.Alias
+	Rules   rules.List
+	// ExtraRoutes are passed on although the route table lacks them.
+	ExtraRoutes []ExtraRoute
+
+	// SessionHeader names a header whose value keeps requests on one endpoint.
+	SessionHeader string
+	// TenantHeader names the header that identifies a tenant whose key has no name.
+	TenantHeader string
+	// PriorityHeader names the header that says low, normal or high, for clients whose key has
+	// no priority.
+	PriorityHeader string
+
+	Timeouts Timeouts
+	Retries  Retries
+	Breaker  breaker.Options
+	Learning Learning
+}
+
+// APIKey is one client's secret.
+type APIKey struct {
+	Secret string
+	// Tenant and Priority are optional. Priority is low, normal or high.
+	Tenant, Priority string
+}
+
+// ExtraRoute is a method and an exact path, such as GET /tokenizer_info.
+type ExtraRoute struct{ Method, Path string }
+
+// Timeouts bound each wait for an engine. Nothing bounds the length of a live stream.
+type Timeouts struct {
+	// Connect covers the dial and the TLS handshake. The default is 3 s.
+	Connect time.Duration
+	// FirstByte is the wait for the first byte of a response's body, which for a response that
+	// is not streamed includes the whole generation. The default is 30 min.
+	FirstByte time.Duration
+	// Idle is the longest silence after that. The default is 5 min.
+	Idle time.Duration
+	// Stall is how long an endpoint may keep requests waiting while it produces nothing for
+	// anyone, before it is ejected. The requests are given up after twice that.
+	// The default is 2 min.
+	Stall time.Duration
+	// Heartbeat, if set, is the silence after which an event stream gets a comment line.
+	Heartbeat time.Duration
+	// KeepAlive is how long a connection to an engine is kept unused. The default is 3 s,
+	// because the engines close theirs after 5 s.
+	KeepAlive time.Duration
+}
+
+// Retries limit how often a failed request is sent to another endpoint.
+type Retries struct {
+	// Attempts is the most endpoints that one request is sent to. The default is 3.
+	// An endpoint that refuses the connection was sent nothing, and doesn't count unless
+	// Attempts is 1, which turns retries off.
+	Attempts int
+	// Statuses are the answers worth retrying. The default is 429, 502, 503 and 504.
+	Statuses []int
+	// Each request earns Ratio retries (default 0.2), and up to Burst are saved (default 1000).
+	Ratio float64
+	Burst int
+}
+
+// Learning governs how an endpoint's answers show that it can't serve a route.
+type Learning struct {
+	// Failures on a route that has never succeeded there give the verdict. The default is 5.
+	Failures int
+	// Expiry is how long the verdict lasts. The default is 30 s.
+	Expiry time.Duration
+}
+
+// WithDefaults fills in every zero value that has a default.
+func (s Settings) WithDefaults() Settings {
+	t, r, l := &s.Timeouts, &s.Retries, &s.Learning
+	t.Connect = cmp.Or(t.Connect, 3*time.Second)
+	t.FirstByte = cmp.Or(t.FirstByte, 30*time.Minute)
+	t.Idle = cmp.Or(t.Idle, 5*time.Minute)
+	t.Stall = cmp.Or(t.Stall, 2*time.Minute)
+	t.KeepAlive = cmp.Or(t.KeepAlive, 3*time.Second)
+	r.Attempts = cmp.Or(r.Attempts, 3)
+	r.Ratio = cmp.Or(r.Ratio, 0.2)
+	r.Burst = cmp.Or(r.Burst, 1000)
+	if r.Statuses == nil {
+		r.Statuses = []int{429, 502, 503, 504}
+	}
+	l.Failures = cmp.Or(l.Failures, 5)
+	l.Expiry = cmp.Or(l.Expiry, 30*time.Second)
+	return s
+}
