@@ -16,6 +16,7 @@ import (
 	"time"
 
 	"warmpath/benchmarks/engine/model"
+	"warmpath/benchmarks/engine/publish"
 )
 
 const maxBodyBytes = 256 << 20
@@ -59,6 +60,8 @@ type Options struct {
 	// For Start only.
 	Listen    string        // host:port or unix:PATH; default 127.0.0.1:0
 	KeepAlive time.Duration // idle connections are closed after this; default 5 s, as in vLLM
+	// Events publishes KV events, each rank on the ports after the last. Legacy also makes events arrays.
+	Events *publish.Options
 }
 
 // Fast is a timing with no noticeable delay, for tests that aren't about time.
@@ -77,6 +80,8 @@ type Engine struct {
 	faults  faultList
 	records recorder
 	process atomic.Pointer[process] // replaced by Reboot
+
+	publishers atomic.Pointer[[]*publish.Publisher] // by rank; written by the Server
 
 	mu                         sync.Mutex
 	models, adapters           []string
@@ -112,8 +117,15 @@ func New(opts Options) *Engine {
 // Reboot forgets the cache and the stored responses, and changes the start time. Faults and records stay.
 func (e *Engine) Reboot() {
 	p := &process{started: time.Now()}
-	for range e.opts.Ranks {
-		p.ranks = append(p.ranks, newRank(e.opts.Timing))
+	for i := range e.opts.Ranks {
+		p.ranks = append(p.ranks, newRank(e.opts.Timing, func(event model.Event) {
+			if e.process.Load() == p {
+				e.announce(i, event)
+			}
+		}))
+		if publisher := e.Publisher(i); publisher != nil {
+			publisher.Rewind()
+		}
 	}
 	e.process.Store(p)
 }

@@ -18,6 +18,7 @@ type rank struct {
 	origin      time.Time
 	seed        uint64 // block hashes differ between processes, as in vLLM
 	blockTokens int
+	onCache     func(model.Event)
 	generated   atomic.Int64 // output tokens; written under mu
 
 	mu       sync.Mutex
@@ -36,23 +37,25 @@ type job struct {
 	wake     chan struct{}
 }
 
-func newRank(cfg model.Config) *rank {
-	r := &rank{origin: time.Now(), seed: rand.Uint64(), blockTokens: cfg.BlockTokens, adapters: map[string]int{}}
+func newRank(cfg model.Config, onCache func(model.Event)) *rank {
+	r := &rank{onCache: onCache, origin: time.Now(), seed: rand.Uint64(), blockTokens: cfg.BlockTokens, adapters: map[string]int{}}
 	cfg.EveryToken, cfg.OnEvent = true, r.onEvent
 	r.core = model.New(cfg)
 	return r
 }
 
 func (r *rank) onEvent(event model.Event) {
-	if event.Kind != model.FirstToken && event.Kind != model.Token {
-		return
-	}
-	j := event.Request.Tag.(*job)
-	r.generated.Add(1)
-	j.produced.Add(1)
-	select {
-	case j.wake <- struct{}{}:
-	default:
+	switch event.Kind {
+	case model.Stored, model.Removed, model.Cleared:
+		r.onCache(event)
+	case model.FirstToken, model.Token:
+		j := event.Request.Tag.(*job)
+		r.generated.Add(1)
+		j.produced.Add(1)
+		select {
+		case j.wake <- struct{}{}:
+		default:
+		}
 	}
 }
 

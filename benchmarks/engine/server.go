@@ -10,6 +10,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"warmpath/benchmarks/engine/publish"
 )
 
 // Server is an Engine on a socket of its own.
@@ -23,11 +25,12 @@ type Server struct {
 
 	lifecycle sync.Mutex
 	stop      func() // nil while the server is down
+	events    *publish.Options
 }
 
 // Start serves a new engine on opts.Listen.
 func Start(opts Options) (*Server, error) {
-	s := &Server{Engine: New(opts), network: "tcp", Addr: cmp.Or(opts.Listen, "127.0.0.1:0")}
+	s := &Server{Engine: New(opts), network: "tcp", events: opts.Events, Addr: cmp.Or(opts.Listen, "127.0.0.1:0")}
 	if path, ok := strings.CutPrefix(opts.Listen, "unix:"); ok {
 		s.network, s.Addr = "unix", path
 	}
@@ -89,6 +92,11 @@ func (s *Server) serve() error {
 	if err != nil {
 		return fmt.Errorf("start the engine: %w", err)
 	}
+	stopPublishers, err := s.startPublishers()
+	if err != nil {
+		listener.Close()
+		return err
+	}
 	if s.URL == "" {
 		s.Addr = listener.Addr().String()
 		if s.URL = "http://" + s.Addr; s.network == "unix" {
@@ -114,6 +122,7 @@ func (s *Server) serve() error {
 		_ = server.Close()
 		cancel()
 		serving.Wait()
+		stopPublishers()
 	}
 	return nil
 }

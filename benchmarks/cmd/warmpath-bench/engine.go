@@ -4,13 +4,12 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
-	"net"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	"warmpath/benchmarks/engine"
+	"warmpath/benchmarks/engine/publish"
 )
 
 func appendTo(list *[]string) func(string) error {
@@ -38,6 +37,10 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	flags.Float64Var(&opts.Timing.PrefillRate, "prefill-rate", 10_000, "uncached tokens per second")
 	flags.DurationVar(&opts.Timing.DecodeStep, "decode-step", 25*time.Millisecond, "time per output token")
 	flags.BoolVar(&opts.Timing.Chunked, "chunked", false, "chunked prefill, with decode slowed by it and by the batch")
+	var events publish.Options
+	flags.StringVar(&events.Bind, "events-bind", "", "publish KV events on this `address`, such as tcp://127.0.0.1:5557; each rank takes the next port")
+	flags.StringVar(&events.Connect, "events-connect", "", "publish KV events to a subscriber at this `address`")
+	flags.StringVar(&events.Replay, "events-replay", "", "replay KV events on this `address`")
 	flags.Func("fault", "a fault as `JSON`, such as {\"status\":503,\"count\":2}; repeatable", func(text string) error {
 		faults = append(faults, engine.Fault{})
 		return json.Unmarshal([]byte(text), &faults[len(faults)-1])
@@ -58,8 +61,15 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	opts.Link = new(engine.Link)
 	for i := range *count {
 		var err error
-		if opts.Listen, err = offsetPort(*listen, i); err != nil {
+		if opts.Listen, err = engine.OffsetPort(*listen, i); err != nil {
 			return usagef("--listen: %v", err)
+		}
+		if events != (publish.Options{}) {
+			own, err := engine.OffsetEvents(events, i*opts.Ranks)
+			if err != nil {
+				return usagef("KV events: %v", err)
+			}
+			opts.Events = &own
 		}
 		if i < *prefills {
 			opts.Role = engine.Prefill
@@ -78,20 +88,4 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	}
 	<-ctx.Done()
 	return nil
-}
-
-// offsetPort leaves port 0, which asks for any free port, as it is.
-func offsetPort(address string, offset int) (string, error) {
-	if offset == 0 {
-		return address, nil
-	}
-	host, text, _ := net.SplitHostPort(address)
-	port, err := strconv.Atoi(text)
-	if err != nil {
-		return "", fmt.Errorf("several engines need a host:port, not %q", address)
-	}
-	if port != 0 {
-		port += offset
-	}
-	return net.JoinHostPort(host, strconv.Itoa(port)), nil
 }

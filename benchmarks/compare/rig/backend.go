@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -58,6 +59,11 @@ type Backend struct {
 	streamHead, streamEnding []byte
 	stampAt                  int
 
+	// The answer to /tokenize, around the one id that differs between requests.
+	tokensBefore, tokensAfter []byte
+	tokenizes                 atomic.Bool
+	tokenized                 int
+
 	streams []*backendConn
 	cursor  int
 	due     time.Duration
@@ -67,13 +73,14 @@ type Backend struct {
 
 type backendConn struct {
 	socket
-	head    headBuffer
-	request http1.Request
-	body    http1.Body
-	unread  int64  // bytes of a body with a length that are yet to be discarded
-	reply   []byte // set from the head until the body ends
-	streams bool   // the reply begins a stream
-	event   []byte
+	head     headBuffer
+	request  http1.Request
+	body     http1.Body
+	unread   int64  // bytes of a body with a length that are yet to be discarded
+	reply    []byte // set from the head until the body ends
+	streams  bool   // the reply begins a stream
+	event    []byte
+	ownToken []byte // set if the reply is to /tokenize
 }
 
 // StartBackend listens on that many ports.
@@ -84,6 +91,7 @@ func StartBackend(endpoints int, load Load, cpus []int) (*Backend, error) {
 	}
 	b := &Backend{load: load, loop: l}
 	b.prepareAnswers()
+	b.prepareTokens()
 	b.ending.Store(true) // until a generator runs, a stream ends after its first event
 	for range endpoints {
 		if err := b.listen(); err != nil {
@@ -101,6 +109,18 @@ func StartBackend(endpoints int, load Load, cpus []int) (*Backend, error) {
 
 // Close stops the backend.
 func (b *Backend) Close() error { return b.loop.stop() }
+
+// Tokenizes says whether /tokenize is answered. Its ids are made up, but share a prefix as far as the bodies do.
+func (b *Backend) Tokenizes(on bool) { b.tokenizes.Store(on) }
+
+func (b *Backend) prepareTokens() {
+	const id = "10000"
+	before, after := len(b.load.Bodies[0].Before)/4, len(b.load.Bodies[0].After)/4
+	tail := strings.Repeat(","+id, after) + "]}"
+	whole := response("200 OK", "application/json", fmt.Sprintf(`{"count":%d,"max_model_len":1048576,"tokens":[%s%s%s`,
+		before+1+after, strings.Repeat(id+",", before), id, tail))
+	b.tokensBefore, b.tokensAfter = whole[:len(whole)-len(tail)-len(id)], []byte(tail)
+}
 
 func (b *Backend) prepareAnswers() {
 	const ok, json = "200 OK", "application/json"
@@ -191,6 +211,10 @@ func (b *Backend) read(c *backendConn) error {
 func (b *Backend) route(c *backendConn) {
 	generates := bytes.HasSuffix(c.request.Path, []byte("/completions"))
 	c.streams = generates && b.load.Streams > 0
+	if c.ownToken = c.ownToken[:0]; string(c.request.Path) == "/tokenize" && b.tokenizes.Load() {
+		b.tokenized++
+		c.ownToken = strconv.AppendInt(c.ownToken, int64(10000+b.tokenized%90000), 10)
+	}
 	if c.reply = b.answer; !generates {
 		if c.reply = b.pages[string(c.request.Path)]; c.reply == nil {
 			c.reply = b.notFound
@@ -204,6 +228,9 @@ func (b *Backend) answerIfRead(c *backendConn) error {
 	}
 	reply := c.reply
 	c.reply = nil
+	if len(c.ownToken) > 0 {
+		return b.loop.send(&c.socket, b.tokensBefore, c.ownToken, b.tokensAfter)
+	}
 	if !c.streams {
 		return b.loop.send(&c.socket, reply)
 	}
