@@ -78,6 +78,7 @@ func (r *Relay) Attach(socket syscall.Conn) (*Engine, error) {
 func (e *Engine) Received(n int) error {
 	e.read += uint64(n)
 	if e.slot.broken.Load() != 0 {
+		e.relay.broken.Add(1)
 		return ErrBroken
 	}
 	return nil

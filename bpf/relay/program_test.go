@@ -23,7 +23,7 @@ func relayable(segment []byte) bool {
 		}
 		size, _ := strconv.ParseInt(string(line[1]), 16, 32)
 		rest := segment[len(line[0]):]
-		if size == 0 || len(rest) < int(size) || !bytes.HasPrefix(rest[size:], []byte("\r\n")) {
+		if size == 0 || len(rest) < int(size) || rest[0] == ':' || !bytes.HasPrefix(rest[size:], []byte("\r\n")) {
 			return false
 		}
 		data, segment = rest[:size], rest[size+2:]
@@ -41,6 +41,7 @@ var verdicts = map[string]bool{
 	"000b\r\ndata: a\r\n\r\n\r\n":                  true,
 	"6\r\ndata: \r\n3\r\na\n\n\r\n":                true,
 	"0\r\n\r\n":                                    false,
+	"8\r\n: ping\n\n\r\n":                          false,
 	"00\r\n\r\n":                                   false,
 	string(event("a")) + "0\r\n\r\n":               false,
 	string(event("a")) + "5\r\nab":                 false,

@@ -158,6 +158,9 @@ static long chunk_step(__u32 step __attribute__((unused)), struct walk *walk)
 	}
 	if (!line_length || !size)
 		return 1;
+	// A comment is no sign of progress, and the proxy takes all that is relayed for one.
+	if (bpf_skb_load_bytes(walk->skb, walk->offset + line_length, line, 1) || line[0] == ':')
+		return 1;
 	__u64 data_end = walk->offset + line_length + size;
 	if (bpf_skb_load_bytes(walk->skb, data_end, line, 2) || line[0] != '\r' || line[1] != '\n')
 		return 1;

@@ -15,6 +15,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 
 	"github.com/VictoriaMetrics/metrics"
 	"github.com/cilium/ebpf"
@@ -59,6 +60,8 @@ type Relay struct {
 	waker *waker
 	slots []slot // shared with the kernel for as long as the Relay is reachable
 
+	broken atomic.Uint64 // written by Engine.Received
+
 	mu       sync.Mutex
 	free     []uint32 // numbers of slots given back, oldest first
 	used     uint32   // slots ever handed out
@@ -86,6 +89,7 @@ func New(opts Options) (*Relay, error) {
 	bpf.Report(set, "relay", "")
 	set.GetOrCreateGauge(relayedMetric, func() float64 { return float64(r.RelayedBytes()) })
 	set.GetOrCreateGauge("warmpath_fastpath_trimmed_bytes_total", func() float64 { return float64(r.TrimmedBytes()) })
+	set.GetOrCreateGauge("warmpath_fastpath_broken_total", func() float64 { return float64(r.broken.Load()) })
 	return r, nil
 }
 

@@ -128,13 +128,15 @@ func TestSelfTestCatchesDuplicatedBytes(t *testing.T) {
 }
 
 func TestLostPlaceIsReportedToTheReader(t *testing.T) {
-	c := lentCircuit(t, newRelay(t, Options{}))
+	set := metrics.NewSet()
+	c := lentCircuit(t, newRelay(t, Options{Metrics: set}))
 	c.sendAlone(t, event("first"))
 	c.engine.slot.sequence.Add(1000)
 	c.send(t, event("second"))
 	if err := c.expectPassed(event("second")); !errors.Is(err, ErrBroken) {
 		t.Fatalf("got %v", err)
 	}
+	bpftest.WantMetrics(t, set, "warmpath_fastpath_broken_total 1")
 }
 
 func TestOverlaps(t *testing.T) {

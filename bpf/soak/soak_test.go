@@ -247,7 +247,7 @@ func (c *client) check(seed uint64, s script) (int, error) {
 	case s.kind == cut:
 		return len(got), checkCut(got, want, err)
 	case err != nil || sha256.Sum256(got) != sha256.Sum256(want):
-		return len(got), fmt.Errorf("corrupt from byte %d: got %d bytes of %d, error %w", commonPrefix(got, want), len(got), len(want), err)
+		return len(got), fmt.Errorf("corrupt from byte %d: got %d bytes of %d, error %s", commonPrefix(got, want), len(got), len(want), fmt.Sprint(err))
 	}
 	return len(got), nil
 }
