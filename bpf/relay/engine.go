@@ -129,13 +129,14 @@ func (e *Engine) Wait(ctx context.Context, timeout time.Duration) bool {
 	return true
 }
 
-// Idle returns how long ago the kernel last relayed an event, if it has under the current loan.
-func (e *Engine) Idle() (idle time.Duration, relayed bool) {
+// Progress returns how many bytes the kernel has relayed under the current loan, and if any, how
+// long ago it relayed the last.
+func (e *Engine) Progress() (relayed int, idle time.Duration) {
+	relayed = int(uint32(e.slot.loan.Load()))
+	last := e.slot.relayedAtNS.Load()
 	var now unix.Timespec
-	if uint32(e.slot.loan.Load()) == 0 || unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) != nil {
-		return 0, false
-	}
-	return time.Duration(max(0, now.Nano()-e.slot.relayedAtNS.Load())), true
+	_ = unix.ClockGettime(unix.CLOCK_MONOTONIC, &now) // this clock always exists
+	return relayed, time.Duration(max(0, now.Nano()-last))
 }
 
 // Reclaim ends the loan, if any, and waits until all that the kernel relayed is in the client's

@@ -173,16 +173,16 @@ func TestLoanWaitsForUnreadBytes(t *testing.T) {
 	}
 }
 
-func TestIdle(t *testing.T) {
+func TestProgress(t *testing.T) {
 	c := lentCircuit(t, newRelay(t, Options{}))
-	if _, relayed := c.engine.Idle(); relayed {
+	if relayed, _ := c.engine.Progress(); relayed != 0 {
 		t.Error("a new loan reports progress")
 	}
 	start := time.Now()
 	c.send(t, event("a"))
 	must(t, c.expectRelayed(event("a")))
 	time.Sleep(20 * time.Millisecond)
-	if idle, relayed := c.engine.Idle(); !relayed || idle < 20*time.Millisecond || idle > time.Since(start) {
+	if relayed, idle := c.engine.Progress(); relayed != len(event("a")) || idle < 20*time.Millisecond || idle > time.Since(start) {
 		t.Errorf("idle for %v, relayed %v", idle, relayed)
 	}
 }
