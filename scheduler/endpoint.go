@@ -45,8 +45,9 @@ type Endpoint struct {
 	version atomic.Uint32 // counts changes to text, so that a waiting request knows to match again
 
 	// Written when a request is placed.
-	openings atomic.Int32  // recent new conversations; negative until first compared with other endpoints
-	lastTurn atomic.Uint64 // when a baseline policy last chose it
+	openings  atomic.Int32  // recent new conversations; negative until first compared with other endpoints
+	fleetBusy atomic.Uint64 // float64 bits: the mean fraction of engines that its requests found prefilling
+	lastTurn  atomic.Uint64 // when a baseline policy last chose it
 
 	// Written by tickets.
 	prefill prefillModel

@@ -188,9 +188,7 @@ func (p *pick) reserve(t *Ticket, e *Endpoint, now time.Duration) bool {
 		t.silentFor = duration(float64(uncached) * c.secondsPerToken)
 		t.silentUntil = e.prefill.addSilent(now, t.silentFor)
 	}
-	if p.opening {
-		p.countOpening(e)
-	}
+	p.remember(e)
 	t.promptTokens, t.reuse = p.promptTokens, e.text.Record(p.req.Chain, p.promptTokens)
 	e.version.Add(1)
 	s.metrics.placed(t)

@@ -62,7 +62,7 @@ func RetryAfter(err error) time.Duration {
 
 // The values that zero Options stand for.
 const (
-	DefaultMaxHold      = 10 * time.Second
+	DefaultMaxHold      = 30 * time.Second
 	DefaultQueueSize    = 1024
 	DefaultQueueTimeout = 30 * time.Second
 )

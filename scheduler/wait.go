@@ -8,19 +8,20 @@ import (
 	"warmpath/guards/admission"
 )
 
-var (
+const (
 	// An engine is sent more work once its backlog is down to leadTokens, so that it never runs dry.
-	leadTokens = 1000.0
+	// However fast it is, that is at least minLeadSeconds, for timers and the network.
+	leadTokens     = 1000
+	minLeadSeconds = 0.005
 	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
 	minHoldTokens = 2048
 	// ageingFactor bounds overtaking: a request is passed only by those that arrive within this many
 	// times the difference between their prefill times.
-	ageingFactor = 4.0
+	ageingFactor = 8
+	// admitShare is how much of the queue timeout a newcomer's expected wait may be. One that would
+	// probably time out is better refused now.
+	admitShare = 0.8
 )
-
-// admitShare is how much of the queue timeout a newcomer's expected wait may be. One that would
-// probably time out is better refused now.
-const admitShare = 0.8
 
 // A waiter is a request in the waiting room.
 type waiter struct {
@@ -70,7 +71,7 @@ func (e *Endpoint) holdFor(now time.Duration) time.Duration {
 	if rate == 0 {
 		return 0
 	}
-	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-max(leadTokens/rate, 0.005), 0))
+	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-max(leadTokens/rate, minLeadSeconds), 0))
 }
 
 // enqueue adds a request to the waiting room, which it may leave at once.

@@ -61,6 +61,25 @@ func StartFleet(fleet Fleet, speedup int, listen string) ([]*engine.Server, erro
 	return servers, nil
 }
 
+// AwaitRouter sends a tiny request every 100 ms until the router answers one, or ctx ends.
+func AwaitRouter(ctx context.Context, run SocketRun) error {
+	client := load.NewClient()
+	defer client.CloseIdleConnections()
+	probe := &Trace{BlockTokens: messageTokens, Requests: []Request{{PromptTokens: 4}}}
+	route, body := probe.body(0, FormMessage, cmp.Or(run.Model, "demo"), 1)
+	for {
+		err := load.Send(ctx, client, strings.TrimRight(run.URL, "/")+route, body).Err
+		if err == nil {
+			return nil
+		}
+		select {
+		case <-ctx.Done():
+			return fmt.Errorf("%s is not serving: %w", run.URL, err)
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+}
+
 // OverSockets plays a trace to any router that fronts a fleet from StartFleet, and waits for the answers.
 // Start a fresh fleet and router for each replay, or their caches will be warm.
 func OverSockets(ctx context.Context, trace *Trace, run SocketRun) (Result, error) {

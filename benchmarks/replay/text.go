@@ -62,7 +62,7 @@ func messages(text []byte) func(yield func(string, []byte) bool) {
 
 // chain is what the proxy would hash from request i as a chat.
 func (t *Trace) chain(i int) *prefix.Chain {
-	if t.chains == nil {
+	t.hashOnce.Do(func() {
 		var text []byte
 		for i := range t.Requests {
 			b := new(prefix.Builder)
@@ -73,10 +73,10 @@ func (t *Trace) chain(i int) *prefix.Chain {
 					b.MarkAnchor()
 				}
 			}
-			t.chains = append(t.chains, b)
+			t.chains = append(t.chains, b.Chain())
 		}
-	}
-	return t.chains[i].Chain()
+	})
+	return t.chains[i]
 }
 
 // tokenIDs is what the simulated engine's tokenizer makes of request i as a completion.

@@ -13,6 +13,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"warmpath/scheduler/prefix"
@@ -45,7 +46,8 @@ type Trace struct {
 	BlockTokens int
 	Requests    []Request
 
-	chains []*prefix.Builder // made on first use
+	hashOnce sync.Once
+	chains   []*prefix.Chain // made on first use
 }
 
 // Load reads a trace: a Mooncake .jsonl file, a kv-cache-tester .json file or a folder of them, or

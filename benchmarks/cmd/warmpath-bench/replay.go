@@ -1,0 +1,201 @@
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"net/url"
+	"os"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"warmpath/benchmarks/replay"
+)
+
+const (
+	routerStartTimeout = 2 * time.Minute
+	capacityTitle      = "90th percentile of time to first token"
+)
+
+type replayFlags struct {
+	trace, rules, suite, plot, form, engineListen string
+	copies, requests                              int
+	capacity, asJSON                              bool
+	limit, settle                                 time.Duration
+	run                                           replay.Run
+	sockets                                       replay.SocketRun
+}
+
+func (f *replayFlags) define() *flag.FlagSet {
+	flags := newFlags("replay --trace PATH [FLAGS] | --suite CORPUS [--plot FILE]")
+	flags.StringVar(&f.trace, "trace", "", "a Mooncake .jsonl file, a kv-cache-tester .json file or folder, or synthetic:"+strings.Join(replay.SyntheticNames(), "|"))
+	flags.StringVar(&f.suite, "suite", "", "print the published tables from the traces in this corpus `folder`")
+	flags.Float64Var(&f.run.Pace, "pace", 1, "how many times faster than recorded the requests arrive")
+	flags.IntVar(&f.requests, "requests", 0, "play only this many of the first requests (default all)")
+	flags.IntVar(&f.copies, "copies", 1, "overlay this many copies of the trace, which share no prefix")
+	flags.IntVar(&f.run.Engines, "engines", 8, "size of the fleet")
+	flags.IntVar(&f.run.CacheTokens, "cache-tokens", 1_000_000, "size of each engine's cache")
+	flags.BoolVar(&f.run.Chunked, "chunked", false, "chunked prefill, with decode slowed by it and by the batch")
+	flags.BoolVar(&f.run.Mixed, "mixed", false, "halve the prefill speed and cache of every second engine")
+	flags.BoolVar(&f.asJSON, "json", false, "print JSON")
+
+	flags.StringVar(&f.rules, "rules", "all", fmt.Sprintf("virtual time: a comma-separated list from %v", replay.Rules()))
+	flags.IntVar(&f.run.Balancers, "balancers", 1, "virtual time: spread requests at random over this many warmpath schedulers")
+	flags.BoolVar(&f.run.KVEvents, "kv-events", false, "virtual time: give warmpath token ids and KV events")
+	flags.BoolVar(&f.run.Blind, "no-metrics", false, "virtual time: give warmpath no engine metrics")
+	flags.BoolVar(&f.run.Silent, "no-stream", false, "virtual time: hide first tokens from warmpath")
+	flags.DurationVar(&f.run.MaxHold, "max-hold", 0, "virtual time: warmpath's longest hold; negative turns late binding off")
+	flags.BoolVar(&f.capacity, "capacity", false, "virtual time: from --pace, search for the highest pace that keeps p90 TTFT within --limit")
+	flags.DurationVar(&f.limit, "limit", replay.ReferenceLimitSeconds*time.Second, "the p90 TTFT that defines capacity")
+	flags.StringVar(&f.plot, "plot", "", "with --capacity or --suite, write the capacity plot to this SVG `file`")
+
+	flags.StringVar(&f.sockets.URL, "url", "", "play over sockets to this router, instead of in virtual time")
+	flags.StringVar(&f.engineListen, "engine-listen", "127.0.0.1:8000", "sockets: serve the fleet from this port up, for the router to front; empty serves none")
+	flags.DurationVar(&f.settle, "settle", 5*time.Second, "sockets: time for the router to find every engine, once it has answered")
+	flags.IntVar(&f.sockets.Speedup, "speedup", replay.DefaultSpeedup, "sockets: compress time by this factor")
+	flags.StringVar(&f.form, "form", "chat", "sockets: send prompts as chat, message (a chat of one), completion or tokens")
+	flags.StringVar(&f.sockets.Model, "model", "demo", "sockets: the model to ask for")
+	return flags
+}
+
+func runReplay(ctx context.Context, e *env, args []string) error {
+	var f replayFlags
+	flags := f.define()
+	if err := e.parse(flags, args); err != nil {
+		return err
+	}
+	if err := positive(flags, "pace", "copies", "engines", "cache-tokens", "balancers", "limit", "speedup"); err != nil {
+		return err
+	}
+	switch {
+	case (f.trace == "") == (f.suite == ""):
+		return usagef("give one of --trace and --suite")
+	case f.plot != "" && !f.capacity && f.suite == "":
+		return usagef("--plot needs --capacity or --suite")
+	case f.sockets.URL != "" && (f.capacity || f.suite != ""):
+		return usagef("--capacity and --suite run in virtual time, and can't take --url")
+	case f.run.Pace < 0.05 || max(f.copies, f.run.Balancers) > 64 || f.run.Engines > 1024 || f.run.CacheTokens < 1024 || f.requests < 0:
+		return usagef("use --pace from 0.05, --copies and --balancers up to 64, --engines up to 1024, --cache-tokens from 1024, and --requests from 0")
+	case f.suite != "":
+		capacities, err := replay.Suite(ctx, e.stdout, f.suite)
+		if err != nil {
+			return err
+		}
+		return f.writePlot(capacities, replay.ReferenceLimitSeconds)
+	}
+
+	trace, err := replay.Load(f.trace)
+	if err != nil {
+		return err
+	}
+	if trace = trace.Overlay(f.copies); f.requests > 0 {
+		trace = trace.Head(f.requests)
+	}
+	if f.sockets.URL != "" {
+		return f.overSockets(ctx, e, trace)
+	}
+	return f.inVirtualTime(ctx, e, trace)
+}
+
+func (f *replayFlags) inVirtualTime(ctx context.Context, e *env, trace *replay.Trace) error {
+	rules := replay.Rules()
+	if f.rules != "all" {
+		rules = nil
+		for name := range strings.SplitSeq(f.rules, ",") {
+			rule, err := replay.ParseRule(strings.TrimSpace(name))
+			if err != nil {
+				return usagef("--rules: %v", err)
+			}
+			rules = append(rules, rule)
+		}
+	}
+	var results []replay.Result
+	var capacities []replay.Capacity
+	for _, f.run.Rule = range rules {
+		if err := ctx.Err(); err != nil {
+			return err
+		}
+		if !f.capacity {
+			results = append(results, replay.Virtual(trace, f.run))
+			continue
+		}
+		c, err := replay.FindCapacity(ctx, trace, f.run, f.limit.Seconds())
+		if err != nil {
+			return err
+		}
+		capacities = append(capacities, c)
+		if !f.asJSON {
+			fmt.Fprintf(e.stdout, "%-12s %.2f×\n", c.Rule, c.Pace)
+		}
+	}
+	if !f.capacity {
+		return f.print(e, results)
+	}
+	if err := f.writePlot(capacities, f.limit.Seconds()); err != nil || !f.asJSON {
+		return err
+	}
+	return e.printJSON(capacities)
+}
+
+func (f *replayFlags) overSockets(ctx context.Context, e *env, trace *replay.Trace) (err error) {
+	if u, err := url.Parse(f.sockets.URL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+		return usagef("--url %q is not like http://127.0.0.1:8080", f.sockets.URL)
+	}
+	if f.sockets.Form, err = replay.ParseForm(f.form); err != nil {
+		return usagef("--form: %v", err)
+	}
+	f.sockets.Pace = f.run.Pace
+	if f.engineListen != "" {
+		servers, err := replay.StartFleet(f.run.Fleet, f.sockets.Speedup, f.engineListen)
+		if err != nil {
+			return err
+		}
+		for _, server := range servers {
+			defer server.Close()
+			fmt.Fprintln(e.stderr, "engine", server.URL)
+		}
+	}
+	startCtx, cancel := context.WithTimeout(ctx, routerStartTimeout)
+	defer cancel()
+	if err := replay.AwaitRouter(startCtx, f.sockets); err != nil {
+		return err
+	}
+	select {
+	case <-ctx.Done():
+	case <-time.After(f.settle):
+	}
+	result, err := replay.OverSockets(ctx, trace, f.sockets)
+	if err != nil {
+		return err
+	}
+	return f.print(e, []replay.Result{result})
+}
+
+func (f *replayFlags) writePlot(capacities []replay.Capacity, limitSeconds float64) error {
+	if f.plot == "" {
+		return nil
+	}
+	return os.WriteFile(f.plot, replay.Plot(capacityTitle, capacities, limitSeconds), 0o644)
+}
+
+// print fails if any request did.
+func (f *replayFlags) print(e *env, results []replay.Result) (err error) {
+	if f.asJSON {
+		err = e.printJSON(results)
+	} else {
+		table := tabwriter.NewWriter(e.stdout, 0, 0, 2, ' ', 0)
+		fmt.Fprintln(table, "RULE\tREQUESTS\tHIT RATE\tP50 TTFT\tP90\tP99\tINTER-TOKEN")
+		for _, r := range results {
+			fmt.Fprintf(table, "%s\t%d\t%.1f%%\t%.2f s\t%.2f s\t%.2f s\t%.1f ms\n",
+				r.Rule, r.Requests, 100*r.HitRate, r.TTFTP50, r.TTFTP90, r.TTFTP99, 1000*r.InterToken)
+		}
+		err = table.Flush()
+	}
+	for _, r := range results {
+		if r.Failed > 0 {
+			return fmt.Errorf("%d requests failed under %s, the first with: %s", r.Failed, r.Rule, r.FirstError)
+		}
+	}
+	return err
+}
