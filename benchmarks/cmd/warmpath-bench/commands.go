@@ -7,6 +7,7 @@ func commands() []command {
 		{"load", "Send chats at a fixed rate, and report latency and hit rate", runLoad},
 
 		// Traces.
+		{"replay", "Play a trace through routing rules or a router, and report hit rate and latency", runReplay},
 
 		// The daemon among its peers.
 		{"compare", "Measure the cost of warmpath and other proxies under the same loads", runCompare},
