@@ -124,6 +124,7 @@ func (l *leg) roundTrip(body []byte) (first []byte, kind faultKind, err error) {
 			if conn, err = pool.Dial(l.ctx, timeouts.Connect); err != nil {
 				return nil, faultConnect, err
 			}
+			l.proxy.attach(conn)
 		}
 		l.conn, l.unwatch = conn, context.AfterFunc(l.ctx, conn.Interrupt)
 		conn.SetDeadline(l.deadline())

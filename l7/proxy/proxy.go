@@ -18,6 +18,7 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/bpf/relay"
 	"warmpath/l7/openai"
 	"warmpath/scheduler"
 	"warmpath/tokenpool"
@@ -27,8 +28,10 @@ import (
 type Options struct {
 	Scheduler *scheduler.Scheduler
 	Tokens    *tokenpool.Pool
-	Logger    *slog.Logger
-	Metrics   *metrics.Set
+	// Relay, if set, carries the events of the streams that it can take.
+	Relay   *relay.Relay
+	Logger  *slog.Logger
+	Metrics *metrics.Set
 }
 
 // Proxy is an edge.Handler. Run must be running for stalls, slow start and the access log.

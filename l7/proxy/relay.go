@@ -41,6 +41,7 @@ type stream struct {
 	generating, betweenEvents bool
 	lastWrite                 time.Time
 	finder                    openai.IDFinder
+	loans                     loans
 }
 
 // relay gives the client the response whose head l has read. It returns a fault only if the
@@ -193,6 +194,9 @@ func (s *stream) arm() {
 
 // read waits for the engine's next bytes, and sends heartbeats meanwhile.
 func (s *stream) read() ([]byte, error) {
+	if err := s.lend(); err != nil {
+		return nil, err
+	}
 	for {
 		data, err := s.leg.conn.Read()
 		if err != os.ErrDeadlineExceeded { //nolint:errorlint // Read returns it bare

@@ -14,6 +14,7 @@ import (
 	"syscall"
 	"time"
 
+	"warmpath/bpf/relay"
 	"warmpath/l7/http1"
 	"warmpath/l7/rawio"
 )
@@ -42,12 +43,13 @@ type Conn struct {
 	Response http1.Response
 	// Reused is set when the connection has carried an earlier request.
 	Reused bool
-	// Attachment is closed just before the socket is.
-	Attachment io.Closer
 
 	conn   net.Conn
 	socket syscall.RawConn
 	secure bool
+	kernel *relay.Engine
+	// replacing is held to change conn, and by Interrupt to use it.
+	replacing sync.Mutex
 
 	// tryRead, tryWrite and tryPeek are bound once, so that using them allocates nothing.
 	// They pass their arguments and results through the fields after them.
@@ -161,6 +163,8 @@ func (c *Conn) SetDeadline(t time.Time) {
 // Interrupt makes the current read and all later ones fail.
 func (c *Conn) Interrupt() {
 	c.interrupted.Store(true)
+	c.replacing.Lock()
+	defer c.replacing.Unlock()
 	_ = c.conn.SetReadDeadline(longAgo)
 }
 
@@ -174,6 +178,11 @@ func (c *Conn) Read() ([]byte, error) {
 		c.n, c.err = c.conn.Read(c.buffer[:])
 	} else if err := c.socket.Read(c.tryRead); err != nil {
 		c.n, c.err = 0, err
+	}
+	if c.kernel != nil {
+		if err := c.kernel.Received(c.n); err != nil {
+			return nil, err
+		}
 	}
 	switch {
 	case c.n > 0:
@@ -240,15 +249,15 @@ func (c *Conn) Socket() syscall.RawConn {
 // Close ends the connection, which is how an engine is told to stop generating.
 func (c *Conn) Close() {
 	c.StopUpload()
-	if c.Attachment != nil {
-		c.Attachment.Close()
-		c.Attachment = nil
-	}
 	if secure, ok := c.conn.(*tls.Conn); ok {
 		// A TLS goodbye could wait on an engine that has stopped reading.
 		secure.NetConn().Close()
 	} else {
 		c.conn.Close()
+	}
+	if c.kernel != nil {
+		c.kernel.Close()
+		c.kernel = nil
 	}
 	c.dropBuffer()
 }
