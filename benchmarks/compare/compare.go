@@ -7,12 +7,16 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"warmpath/assets/demo"
+	"warmpath/benchmarks/replay"
 )
 
 // Options chooses what is measured. Empty lists choose everything.
@@ -28,8 +32,12 @@ type Options struct {
 	WarmpathArgs []string // added to its command line
 	Baseline     string   // another build of it, if any
 	PeerDir      string   // searched for the other peers before $PATH
-	Tokenizer    string   // a model folder, for the case with exact tokens
+	Tokenizer    string   // a model folder for the case with exact tokens; default the demo's
 	ProfileDir   string   // if set, an extra round of each case leaves warmpath's CPU profile there
+
+	Trace         *replay.Trace // without one, the replay is skipped
+	ReplaySpeedup int
+	ReplayForm    replay.Form // empty gives each router its best
 
 	Progress io.Writer
 }
@@ -71,6 +79,12 @@ func Run(ctx context.Context, opts Options) (*Report, error) {
 		return nil, err
 	}
 	defer os.RemoveAll(r.dir)
+	if r.Tokenizer == "" {
+		r.Tokenizer = filepath.Join(r.dir, "tokenizer")
+		if err := demo.Write(r.Tokenizer); err != nil {
+			return nil, err
+		}
+	}
 	if err := r.survey(ctx); err != nil {
 		return nil, err
 	}
@@ -79,7 +93,9 @@ func Run(ctx context.Context, opts Options) (*Report, error) {
 			continue
 		}
 		fmt.Fprintf(r.Progress, "%s: %s\n", c.Name, c.About)
-		if c.Name != replayCase {
+		if c.Name == replayCase {
+			err = r.replayTrace(ctx, &c)
+		} else {
 			err = r.measureCase(ctx, &c)
 		}
 		if err = errors.Join(err, ctx.Err()); err != nil {

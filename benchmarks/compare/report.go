@@ -23,6 +23,7 @@ type Report struct {
 	Versions  map[string]string `json:"versions"`
 	Absent    []string          `json:"absent"`
 	Cases     []CaseResult      `json:"cases"`
+	Replay    *Replay           `json:"replay,omitempty"`
 	Targets   []Target          `json:"targets"`
 }
 
@@ -157,6 +158,13 @@ func (r *Report) Err() error {
 			}
 		}
 	}
+	if r.Replay != nil {
+		for _, result := range r.Replay.Results {
+			if cause := result.Error + result.FirstError; result.Peer == warmpath && cause != "" {
+				failures = append(failures, fmt.Errorf("warmpath failed in the replay: %s", cause))
+			}
+		}
+	}
 	return errors.Join(failures...)
 }
 
@@ -175,6 +183,9 @@ func (r *Report) Print(w io.Writer) {
 	}
 	for _, c := range r.Cases {
 		c.print(w)
+	}
+	if r.Replay != nil {
+		r.Replay.print(w)
 	}
 	printTargets(w, r.Targets)
 }

@@ -62,7 +62,6 @@ type Subscriber struct {
 	opts   Options
 	live   address
 	mirror mirror // used by Run's goroutine alone
-	resync chan struct{}
 	// problem is why no publisher is connected, or nil. Written by Run and its accepting goroutine.
 	problem atomic.Pointer[string]
 }
@@ -83,7 +82,7 @@ func New(opts Options) (*Subscriber, error) {
 	if opts.OnCacheLost == nil {
 		opts.OnCacheLost = func() {}
 	}
-	s := &Subscriber{opts: opts, live: live, resync: make(chan struct{}, 1)}
+	s := &Subscriber{opts: opts, live: live}
 	s.mirror = mirror{Options: &s.opts, replayAddress: replay, group: noGroup}
 	s.problem.Store(new("connecting"))
 	return s, nil
@@ -99,14 +98,6 @@ func (s *Subscriber) Status() string {
 		return "connected, no events yet"
 	}
 	return fmt.Sprintf("%v, %d blocks", coverage, s.opts.Index.Blocks())
-}
-
-// Restarted tells the subscriber that someone else has cleared the index, so that it rebuilds it. It never blocks.
-func (s *Subscriber) Restarted() {
-	select {
-	case s.resync <- struct{}{}:
-	default:
-	}
 }
 
 // Run follows the publisher until ctx ends, through any number of failures.
@@ -204,36 +195,19 @@ func (s *Subscriber) accept(ctx context.Context, accepted chan<- *socket) error 
 	}
 }
 
-// follow applies a connection's messages until it fails.
+// follow applies a connection's messages until it fails. While a batch is applied or replayed, later ones wait in
+// the publisher's own queue.
 func (s *Subscriber) follow(ctx context.Context, sock *socket) error {
-	// While a batch is applied or replayed, later ones wait in the publisher's own queue.
-	messages := make(chan message)
-	var failure error
-	go func() {
-		defer close(messages)
-		for {
-			var m message
-			if m, failure = sock.receive(false); failure != nil {
-				return
-			}
-			messages <- m
-		}
-	}()
 	defer sock.close()
 	defer s.opts.Index.Unfollow()
-
 	s.problem.Store(nil)
 	s.mirror.connected(ctx)
 	for {
-		select {
-		case <-s.resync:
-			s.mirror.rebuild(ctx)
-		case m, ok := <-messages:
-			if !ok {
-				s.mirror.count("disconnects_total")
-				return failure
-			}
-			s.mirror.live(ctx, m)
+		m, err := sock.receive(false)
+		if err != nil {
+			s.mirror.count("disconnects_total")
+			return err
 		}
+		s.mirror.live(ctx, m)
 	}
 }

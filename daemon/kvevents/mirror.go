@@ -116,7 +116,7 @@ func (m *mirror) live(ctx context.Context, msg message) {
 	if msg.sequence < m.next {
 		// A replay runs ahead of the subscription, which then repeats its batches. Those are not newer.
 		b, _ := decodeBatch(msg.payload) // what can't be read is not newer either
-		if (m.following || m.nextLive > 0) && msg.sequence >= m.nextLive && b.time <= m.lastTime {
+		if m.following && msg.sequence >= m.nextLive && b.time <= m.lastTime {
 			m.nextLive = msg.sequence + 1
 			return
 		}

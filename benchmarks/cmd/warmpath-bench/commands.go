@@ -11,5 +11,6 @@ func commands() []command {
 
 		// The daemon among its peers.
 		{"compare", "Measure the cost of warmpath and other proxies under the same loads", runCompare},
+		{"demo", "Serve simulated engines through the daemon, and show conversations finding their caches", runDemo},
 	}
 }

@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"warmpath/benchmarks/compare"
+	"warmpath/benchmarks/replay"
 )
 
 func splitInto(list *[]string) func(string) error {
@@ -47,13 +48,20 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 	flags.StringVar(&opts.Baseline, "baseline", "", "another build of the daemon to measure beside it")
 	flags.StringVar(&opts.PeerDir, "peer-dir", "", "a `folder` to search for peers before $PATH")
 	flags.StringVar(&opts.Tokenizer, "tokenizer", "", "a model `folder` for exact-100k (default the demo's)")
+	trace := flags.String("trace", "", "the `trace` to replay (default $WARMPATH_CORPUS/traces/mooncake-conversation.jsonl)")
+	requests := flags.Int("replay-requests", 2400, "how many of its requests to play; 0 is all")
+	flags.IntVar(&opts.ReplaySpeedup, "replay-speedup", 20, "how many times to compress time")
+	flags.Func("replay-form", "one request `form` for every router: chat, message, completion or tokens (default: the best for each)", func(name string) (err error) {
+		opts.ReplayForm, err = replay.ParseForm(name)
+		return err
+	})
 	out := flags.String("out", "", "a `folder` for compare.json, compare.txt and compare.svg")
 	profile := flags.Bool("profile", false, "also leave warmpath's CPU profile for each case in --out")
 	asJSON := flags.Bool("json", false, "print JSON")
 	if err := e.parse(flags, args); err != nil {
 		return err
 	}
-	if err := errors.Join(positive(flags, "rounds", "duration"), opts.Validate()); err != nil {
+	if err := errors.Join(positive(flags, "rounds", "duration", "replay-speedup"), opts.Validate()); err != nil {
 		return usagef("%v", err)
 	}
 	if *profile {
@@ -64,6 +72,19 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 	if *out != "" {
 		if err := os.MkdirAll(*out, 0o755); err != nil {
 			return err
+		}
+	}
+
+	if corpus := os.Getenv("WARMPATH_CORPUS"); *trace == "" && corpus != "" {
+		*trace = filepath.Join(corpus, "traces", "mooncake-conversation.jsonl")
+	}
+	if *trace != "" {
+		var err error
+		if opts.Trace, err = replay.Load(*trace); err != nil {
+			return err
+		}
+		if *requests > 0 {
+			opts.Trace = opts.Trace.Head(*requests)
 		}
 	}
 

@@ -8,8 +8,10 @@ import (
 	"strings"
 	"time"
 
+	"warmpath/benchmarks/demo"
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/engine/publish"
+	"warmpath/tokenpool"
 )
 
 func appendTo(list *[]string) func(string) error {
@@ -37,6 +39,7 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	flags.Float64Var(&opts.Timing.PrefillRate, "prefill-rate", 10_000, "uncached tokens per second")
 	flags.DurationVar(&opts.Timing.DecodeStep, "decode-step", 25*time.Millisecond, "time per output token")
 	flags.BoolVar(&opts.Timing.Chunked, "chunked", false, "chunked prefill, with decode slowed by it and by the batch")
+	tokenizer := flags.String("tokenizer", "", "a Hugging Face model `folder` (default: every four bytes are a token)")
 	var events publish.Options
 	flags.StringVar(&events.Bind, "events-bind", "", "publish KV events on this `address`, such as tcp://127.0.0.1:5557; each rank takes the next port")
 	flags.StringVar(&events.Connect, "events-connect", "", "publish KV events to a subscriber at this `address`")
@@ -56,6 +59,14 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	}
 	if *prefills < 0 || *prefills >= *count {
 		return usagef("--prefill must be less than --count, to leave a decode engine")
+	}
+
+	if *tokenizer != "" {
+		encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: *tokenizer})
+		if err != nil {
+			return err
+		}
+		opts.Tokenize = demo.Tokenize(encoder)
 	}
 
 	opts.Link = new(engine.Link)

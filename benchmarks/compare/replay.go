@@ -1,0 +1,94 @@
+package compare
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"text/tabwriter"
+	"time"
+
+	"warmpath/benchmarks/replay"
+)
+
+// replayPace is how many times faster than recorded the requests arrive, which brings the fleet near its limit.
+const replayPace = 2
+
+// Replay is what a trace did through each router. Each has a fresh fleet, and plays once.
+type Replay struct {
+	Trace    string         `json:"trace"`
+	Requests int            `json:"requests"`
+	Speedup  int            `json:"speedup"`
+	Results  []ReplayResult `json:"results"`
+}
+
+// ReplayResult is one router's replay.
+type ReplayResult struct {
+	Peer  string      `json:"peer"`
+	Form  replay.Form `json:"form"`
+	Error string      `json:"error,omitempty"`
+	replay.Result
+}
+
+// bestForm is the request form in which the peer finds prefixes best.
+func bestForm(peer string) replay.Form {
+	if isOurs(peer) {
+		return replay.FormChat
+	}
+	return replay.FormCompletion
+}
+
+func (r *run) replayTrace(ctx context.Context, c *Case) error {
+	if r.Trace == nil {
+		fmt.Fprintln(r.Progress, "skipped: give --trace, or set WARMPATH_CORPUS")
+		return nil
+	}
+	r.report.Replay = &Replay{Trace: r.Trace.Name, Requests: len(r.Trace.Requests), Speedup: r.ReplaySpeedup}
+	for _, peer := range r.peersOf(c) {
+		result := ReplayResult{Peer: peer, Form: cmp.Or(r.ReplayForm, bestForm(peer))}
+		var err error
+		if result.Result, err = r.replayThrough(ctx, peer, result.Form); err != nil {
+			result.Error = err.Error()
+		}
+		result.Rule = peer
+		r.report.Replay.Results = append(r.report.Replay.Results, result)
+	}
+	return nil
+}
+
+func (r *run) replayThrough(ctx context.Context, peer string, form replay.Form) (replay.Result, error) {
+	fleet, err := replay.StartFleet(replay.Fleet{}, r.ReplaySpeedup, "")
+	if err != nil {
+		return replay.Result{}, err
+	}
+	var s site
+	for _, server := range fleet {
+		defer server.Close()
+		s.endpoints = append(s.endpoints, server.Addr)
+	}
+	p, err := r.start(ctx, peer, s)
+	if err != nil {
+		return replay.Result{}, err
+	}
+	defer p.stop()
+	// A router serves as soon as it knows one engine. This leaves it time to find the others.
+	if err := sleep(ctx, time.Second)(); err != nil {
+		return replay.Result{}, err
+	}
+	return replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: form, Pace: replayPace, Speedup: r.ReplaySpeedup})
+}
+
+func (r *Replay) print(w io.Writer) {
+	fmt.Fprintf(w, "\n%s: %d requests of %s at %d× pace, played once in time compressed %d×\n", replayCase, r.Requests, r.Trace, replayPace, r.Speedup)
+	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
+	fmt.Fprintln(table, "\tform\thit rate\tTTFT p50 s\tp90 s\tp99 s\tfailed")
+	for _, result := range r.Results {
+		if result.Error != "" {
+			fmt.Fprintf(table, "%s\t%s\t%s\n", result.Peer, result.Form, result.Error)
+			continue
+		}
+		fmt.Fprintf(table, "%s\t%s\t%.1f%%\t%.2f\t%.2f\t%.2f\t%d %s\n", result.Peer, result.Form, 100*result.HitRate,
+			result.TTFTP50, result.TTFTP90, result.TTFTP99, result.Failed, result.FirstError)
+	}
+	table.Flush()
+}
