@@ -3,6 +3,7 @@ package compare
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"text/tabwriter"
@@ -27,6 +28,8 @@ type ReplayResult struct {
 	Peer  string      `json:"peer"`
 	Form  replay.Form `json:"form"`
 	Error string      `json:"error,omitempty"`
+	// Busy is the share of the CPUs that was in use. Near 1, the machine and not the routing decides latency.
+	Busy float64 `json:"busy"`
 	replay.Result
 }
 
@@ -46,8 +49,7 @@ func (r *run) replayTrace(ctx context.Context, c *Case) error {
 	r.report.Replay = &Replay{Trace: r.Trace.Name, Requests: len(r.Trace.Requests), Speedup: r.ReplaySpeedup}
 	for _, peer := range r.peersOf(c) {
 		result := ReplayResult{Peer: peer, Form: cmp.Or(r.ReplayForm, bestForm(peer))}
-		var err error
-		if result.Result, err = r.replayThrough(ctx, peer, result.Form); err != nil {
+		if err := r.replayThrough(ctx, &result); err != nil {
 			result.Error = err.Error()
 		}
 		result.Rule = peer
@@ -56,39 +58,44 @@ func (r *run) replayTrace(ctx context.Context, c *Case) error {
 	return nil
 }
 
-func (r *run) replayThrough(ctx context.Context, peer string, form replay.Form) (replay.Result, error) {
+func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 	fleet, err := replay.StartFleet(replay.Fleet{}, r.ReplaySpeedup, "")
 	if err != nil {
-		return replay.Result{}, err
+		return err
 	}
 	var s site
 	for _, server := range fleet {
 		defer server.Close()
 		s.endpoints = append(s.endpoints, server.Addr)
 	}
-	p, err := r.start(ctx, peer, s)
+	p, err := r.start(ctx, result.Peer, s)
 	if err != nil {
-		return replay.Result{}, err
+		return err
 	}
 	defer p.stop()
 	// A router serves as soon as it knows one engine. This leaves it time to find the others.
 	if err := sleep(ctx, time.Second)(); err != nil {
-		return replay.Result{}, err
+		return err
 	}
-	return replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: form, Pace: replayPace, Speedup: r.ReplaySpeedup})
+	start := time.Now()
+	idleBefore, errBefore := idleTime(r.cpus)
+	result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: replayPace, Speedup: r.ReplaySpeedup})
+	idleAfter, errAfter := idleTime(r.cpus)
+	result.Busy = 1 - (idleAfter-idleBefore).Seconds()/time.Since(start).Seconds()/float64(len(r.cpus))
+	return errors.Join(errBefore, err, errAfter)
 }
 
 func (r *Replay) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%s: %d requests of %s at %d× pace, played once in time compressed %d×\n", replayCase, r.Requests, r.Trace, replayPace, r.Speedup)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
-	fmt.Fprintln(table, "\tform\thit rate\tTTFT p50 s\tp90 s\tp99 s\tfailed")
+	fmt.Fprintln(table, "\tform\thit rate\tTTFT p50 s\tp90 s\tp99 s\tCPUs busy\tfailed")
 	for _, result := range r.Results {
 		if result.Error != "" {
 			fmt.Fprintf(table, "%s\t%s\t%s\n", result.Peer, result.Form, result.Error)
 			continue
 		}
-		fmt.Fprintf(table, "%s\t%s\t%.1f%%\t%.2f\t%.2f\t%.2f\t%d %s\n", result.Peer, result.Form, 100*result.HitRate,
-			result.TTFTP50, result.TTFTP90, result.TTFTP99, result.Failed, result.FirstError)
+		fmt.Fprintf(table, "%s\t%s\t%.1f%%\t%.2f\t%.2f\t%.2f\t%.0f%%\t%d %s\n", result.Peer, result.Form, 100*result.HitRate,
+			result.TTFTP50, result.TTFTP90, result.TTFTP99, 100*result.Busy, result.Failed, result.FirstError)
 	}
 	table.Flush()
 }
