@@ -64,14 +64,14 @@ func (c *Case) bodies() []rig.Body {
 	for i := range bodies {
 		chat := load.Chat{Model: rig.Model, MaxTokens: 1024, Stream: c.load.Streams > 0}
 		chat.Say("system", system)
-		question := load.Prose(random, 200)
-		history := c.bodyBytes - len(system) - 400
+		history := (c.bodyBytes - len(system) - 400) * 99 / 100
 		turns := max(1, history/5000)
 		for range turns {
 			chat.Say("user", load.Prose(random, history/turns/2-40))
 			chat.Say("assistant", load.Prose(random, history/turns/2-40))
 		}
-		chat.Say("user", question)
+		chat.Say("user", "")
+		chat.Messages[len(chat.Messages)-1].Content = load.Prose(random, c.bodyBytes-len(chat.Body())-len(gap))
 		own := &chat.Messages[1]
 		if c.exact {
 			own = &chat.Messages[len(chat.Messages)-1]

@@ -36,6 +36,7 @@ type Options struct {
 	ProfileDir   string   // if set, an extra round of each case leaves warmpath's CPU profile there
 
 	Trace         *replay.Trace // without one, the replay is skipped
+	ReplayPace    float64       // how many times faster than recorded the requests arrive
 	ReplaySpeedup int
 	ReplayForm    replay.Form // empty gives each router its best
 

@@ -68,8 +68,8 @@ func TestPlotIsWellFormed(t *testing.T) {
 	if err := xml.Unmarshal(plot, &svg); err != nil {
 		t.Fatal(err)
 	}
-	// The background, then two panels for each of four and two peers. vllm-router's bar is the longest.
-	if len(svg.Bars) != 13 || svg.Bars[3].Width != barWidth {
+	// The background, then two panels for each of the cases with four, two and two peers. vllm-router's bar is the longest.
+	if len(svg.Bars) != 17 || svg.Bars[3].Width != barWidth {
 		t.Errorf("bars %v", svg.Bars)
 	}
 }
@@ -81,7 +81,7 @@ func TestBodiesHaveTheStatedSize(t *testing.T) {
 		}
 		body := c.bodies()[0]
 		whole := slices.Concat(body.Before, []byte("0123456789abcdef"), body.After)
-		if size := float64(len(whole)) / float64(c.bodyBytes); !json.Valid(whole) || size < 0.97 || size > 1.03 {
+		if size := float64(len(whole)) / float64(c.bodyBytes); !json.Valid(whole) || size < 0.99 || size > 1.01 {
 			t.Errorf("%s: %d bytes, valid %v", c.Name, len(whole), json.Valid(whole))
 		}
 		if warm := len(body.Before) > len(body.After); warm != c.exact {

@@ -12,13 +12,11 @@ import (
 	"warmpath/benchmarks/replay"
 )
 
-// replayPace is how many times faster than recorded the requests arrive, which brings the fleet near its limit.
-const replayPace = 2
-
 // Replay is what a trace did through each router. Each has a fresh fleet, and plays once.
 type Replay struct {
 	Trace    string         `json:"trace"`
 	Requests int            `json:"requests"`
+	Pace     float64        `json:"pace"`
 	Speedup  int            `json:"speedup"`
 	Results  []ReplayResult `json:"results"`
 }
@@ -46,7 +44,7 @@ func (r *run) replayTrace(ctx context.Context, c *Case) error {
 		fmt.Fprintln(r.Progress, "skipped: give --trace, or set WARMPATH_CORPUS")
 		return nil
 	}
-	r.report.Replay = &Replay{Trace: r.Trace.Name, Requests: len(r.Trace.Requests), Speedup: r.ReplaySpeedup}
+	r.report.Replay = &Replay{Trace: r.Trace.Name, Requests: len(r.Trace.Requests), Pace: r.ReplayPace, Speedup: r.ReplaySpeedup}
 	for _, peer := range r.peersOf(c) {
 		result := ReplayResult{Peer: peer, Form: cmp.Or(r.ReplayForm, bestForm(peer))}
 		if err := r.replayThrough(ctx, &result); err != nil {
@@ -79,14 +77,14 @@ func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 	}
 	start := time.Now()
 	idleBefore, errBefore := idleTime(r.cpus)
-	result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: replayPace, Speedup: r.ReplaySpeedup})
+	result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
 	idleAfter, errAfter := idleTime(r.cpus)
 	result.Busy = 1 - (idleAfter-idleBefore).Seconds()/time.Since(start).Seconds()/float64(len(r.cpus))
 	return errors.Join(errBefore, err, errAfter)
 }
 
 func (r *Replay) print(w io.Writer) {
-	fmt.Fprintf(w, "\n%s: %d requests of %s at %d× pace, played once in time compressed %d×\n", replayCase, r.Requests, r.Trace, replayPace, r.Speedup)
+	fmt.Fprintf(w, "\n%s: %d requests of %s at %g× pace, played once in time compressed %d×\n", replayCase, r.Requests, r.Trace, r.Pace, r.Speedup)
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	fmt.Fprintln(table, "\tform\thit rate\tTTFT p50 s\tp90 s\tp99 s\tCPUs busy\tfailed")
 	for _, result := range r.Results {

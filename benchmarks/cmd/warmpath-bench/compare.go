@@ -50,6 +50,7 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 	flags.StringVar(&opts.Tokenizer, "tokenizer", "", "a model `folder` for exact-100k (default the demo's)")
 	trace := flags.String("trace", "", "the `trace` to replay (default $WARMPATH_CORPUS/traces/mooncake-conversation.jsonl)")
 	requests := flags.Int("replay-requests", 2400, "how many of its requests to play; 0 is all")
+	flags.Float64Var(&opts.ReplayPace, "replay-pace", 2, "how many times faster than recorded they arrive")
 	flags.IntVar(&opts.ReplaySpeedup, "replay-speedup", 20, "how many times to compress time")
 	flags.Func("replay-form", "one request `form` for every router: chat, message, completion or tokens (default: the best for each)", func(name string) (err error) {
 		opts.ReplayForm, err = replay.ParseForm(name)
@@ -61,7 +62,7 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 	if err := e.parse(flags, args); err != nil {
 		return err
 	}
-	if err := errors.Join(positive(flags, "rounds", "duration", "replay-speedup"), opts.Validate()); err != nil {
+	if err := errors.Join(positive(flags, "rounds", "duration", "replay-pace", "replay-speedup"), opts.Validate()); err != nil {
 		return usagef("%v", err)
 	}
 	if *profile {
