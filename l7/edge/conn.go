@@ -3,7 +3,6 @@ package edge
 import (
 	"context"
 	"errors"
-	"io"
 	"net"
 	"net/netip"
 	"runtime/debug"
@@ -65,11 +64,10 @@ type Conn struct {
 	phase phase
 	since time.Time
 	// used is set once a request has been served.
-	used       bool
-	overLimit  bool
-	gone       bool
-	hijacked   bool
-	attachment io.Closer
+	used      bool
+	overLimit bool
+	gone      bool
+	hijacked  bool
 	reader
 }
 
@@ -133,12 +131,6 @@ func (c *Conn) ReleaseBody() {
 // Control calls f with the socket's descriptor, which stays open meanwhile. It returns false,
 // without calling f, if the socket has closed or doesn't carry plain bytes.
 func (c *Conn) Control(f func(fd int)) bool { return c.link.control(f) }
-
-// Attach sets something to be closed when the connection has ended and no handler runs.
-func (c *Conn) Attach(a io.Closer) { c.attachment = a }
-
-// Attachment returns what was given to Attach, in this request or an earlier one.
-func (c *Conn) Attachment() io.Closer { return c.attachment }
 
 // Hijack hands the connection over, with any bytes that followed the request. The handler must
 // close it before Serve returns, and when the context ends.
@@ -214,9 +206,6 @@ func (c *Conn) finish() {
 	c.cancel()
 	c.clearRequest()
 	c.backlog.free(c.server)
-	if c.attachment != nil {
-		c.attachment.Close()
-	}
 	c.server.remove(c)
 }
 

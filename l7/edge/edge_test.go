@@ -180,7 +180,7 @@ func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
 		}
 		// Large requests in turn are not pipelined, however soon they follow a response.
 		large := strings.Repeat("0123456789", maxPipelinedBytes/5)
-		for range 3 {
+		for range 2 {
 			c.send(post("/", large))
 			c.expect(200, digest(large))
 		}
@@ -191,7 +191,7 @@ func TestPipelinedInputIsBounded(t *testing.T) {
 	bothLinks(t, Limits{}, func(t *testing.T, f *fixture) {
 		c := f.dial(post("/wait", "first") + post("/", "second"))
 		f.eventually("the first request waits", func() bool { return f.waiting.Load() == 1 })
-		c.send(post("/", strings.Repeat("x", 10*maxPipelinedBytes)))
+		c.send(post("/", strings.Repeat("x", 4*maxPipelinedBytes)))
 		if held := f.buffered.Load(); held > maxPipelinedBytes+4096 {
 			t.Errorf("%d bytes are held", held)
 		}

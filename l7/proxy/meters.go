@@ -18,18 +18,16 @@ type meters struct {
 	// requests caches counters by route and status. The last row is for unknown paths.
 	requests [openai.RouteCount + 1][600]atomic.Pointer[metrics.Counter]
 
-	ttft, tokenize, duration                                *metrics.PrometheusHistogram
+	ttft, duration                                          *metrics.PrometheusHistogram
 	panics, staleConnections, retriesRefused, ownerSearches *metrics.Counter
 }
 
 func newMeters(set *metrics.Set) *meters {
-	slow := []float64{0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600}
-	fast := []float64{0.00005, 0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1}
+	seconds := []float64{0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300, 600}
 	m := &meters{
 		set:              set,
-		ttft:             set.GetOrCreatePrometheusHistogramExt("warmpath_ttft_seconds", slow),
-		duration:         set.GetOrCreatePrometheusHistogramExt("warmpath_request_duration_seconds", slow),
-		tokenize:         set.GetOrCreatePrometheusHistogramExt("warmpath_tokenize_duration_seconds", fast),
+		ttft:             set.GetOrCreatePrometheusHistogramExt("warmpath_ttft_seconds", seconds),
+		duration:         set.GetOrCreatePrometheusHistogramExt("warmpath_request_duration_seconds", seconds),
 		panics:           set.GetOrCreateCounter("warmpath_panics_total"),
 		staleConnections: set.GetOrCreateCounter("warmpath_stale_connections_total"),
 		retriesRefused:   set.GetOrCreateCounter("warmpath_retry_budget_exhausted_total"),

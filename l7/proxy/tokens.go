@@ -49,7 +49,6 @@ func (x *exchange) countTokens() *openai.Error {
 	}
 	x.record.Tokenize = x.elapsed() - x.record.Decode
 	x.record.Tokenized = p.tokens.Outcome.String()
-	x.proxy.meters.tokenize.Update(x.record.Tokenize.Seconds())
 	p.ask.TokenIDs = p.tokens.IDs
 	// Only the engine knows how many tokens an image becomes.
 	if p.tokens.Exact && p.size.Media == 0 {
