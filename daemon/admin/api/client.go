@@ -7,6 +7,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/url"
 	"strings"
@@ -24,9 +25,10 @@ const (
 // Client calls one daemon's admin listener. It keeps no connection between calls,
 // so it follows an upgrade and needs no closing.
 type Client struct {
-	base  string
-	token string
-	http  *http.Client
+	base   string
+	token  string
+	http   *http.Client
+	header http.Header
 }
 
 // NewClient takes a host and port or a URL (DefaultAddress if empty), and the admin token if there is one.
@@ -40,7 +42,14 @@ func NewClient(address, token string) (*Client, error) {
 		return nil, fmt.Errorf("admin address %q is not HOST:PORT or an http(s) URL", address)
 	}
 	transport := &http.Transport{DisableKeepAlives: true}
-	return &Client{strings.TrimRight(base, "/"), token, &http.Client{Transport: transport, Timeout: callTimeout}}, nil
+	return &Client{strings.TrimRight(base, "/"), token, &http.Client{Transport: transport, Timeout: callTimeout}, nil}, nil
+}
+
+// WithHeader returns a client that adds header to its requests.
+func (c *Client) WithHeader(header http.Header) *Client {
+	with := *c
+	with.header = header
+	return &with
 }
 
 // Status returns the daemon's whole state.
@@ -95,6 +104,7 @@ func (c *Client) Call(ctx context.Context, method, path string, body []byte, ans
 	if err != nil {
 		return err
 	}
+	maps.Copy(request.Header, c.header)
 	if body != nil {
 		request.Header.Set("Content-Type", "application/json")
 	}

@@ -10,6 +10,7 @@ const (
 	StateUnhealthy = "unhealthy" // Reason says why not
 	StateDraining  = "draining"  // closed to new requests, with some still open
 	StateDrained   = "drained"   // closed to new requests, with none open
+	StateRemoved   = "removed"   // only in the answer to its removal
 )
 
 // Endpoint is one engine, or one data-parallel rank of it: an item of GET /api/endpoints.
@@ -86,8 +87,11 @@ type Tokenizer struct {
 	Reason      string `json:"reason,omitempty"`
 	Required    bool   `json:"required"`
 	Path        string `json:"path,omitempty"`
+	Asset       string `json:"asset,omitempty"`
 	Revision    string `json:"revision,omitempty"`
 	Fingerprint string `json:"fingerprint,omitempty"`
+	// Cuts names the kinds of place where long prompts are sliced.
+	Cuts []string `json:"cuts,omitempty"`
 	// Outcomes counts requests by how their tokenizing ended, each kind of fallback apart.
 	Outcomes map[string]uint64 `json:"outcomes,omitempty"`
 }

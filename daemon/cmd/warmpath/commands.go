@@ -4,6 +4,9 @@ package main
 func commands() []command {
 	return []command{
 		// Serving.
+		{"serve", "Balance requests over engines", runServe},
+		{"check", "Validate a configuration, and probe its endpoints", runCheck},
+		{"explain", "Show where a request would go, and why", runExplain},
 
 		// Tokenizers.
 

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"syscall"
 	"time"
 )
 
@@ -110,22 +111,30 @@ func Unauthorized(err error) bool {
 	return hasStatus(err, http.StatusUnauthorized, http.StatusForbidden)
 }
 
-// Unreachable reports whether no connection could be made, as opposed to one that was slow or answered badly.
-func Unreachable(err error) bool {
-	e, ok := errors.AsType[*net.OpError](err)
-	return ok && e.Op == "dial" && !e.Timeout()
+// Refused reports whether nothing listens at the engine's address.
+func Refused(err error) bool {
+	return errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, syscall.ENOENT)
+}
+
+// errUnusable marks a 2xx whose body is not what was asked for.
+var errUnusable = errors.New("unusable answer")
+
+// Answered reports whether the engine gave an error status or an unusable body, as opposed to no answer.
+func Answered(err error) bool {
+	_, ok := errors.AsType[*StatusError](err)
+	return ok || errors.Is(err, errUnusable)
+}
+
+// OurFault reports whether this process lacked the means to ask, which says nothing of the engine.
+func OurFault(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOBUFS) ||
+		errors.Is(err, context.Canceled)
 }
 
 // Health succeeds if the engine says that it can serve.
 func (c *Client) Health(ctx context.Context, path string) error {
 	_, _, err := c.do(ctx, http.MethodGet, path, nil)
 	return err
-}
-
-// Post sends a JSON body to one of the engine's tokenizer routes and returns the answer.
-func (c *Client) Post(ctx context.Context, path string, body []byte) ([]byte, error) {
-	answer, _, err := c.do(ctx, http.MethodPost, path, body)
-	return answer, err
 }
 
 func (c *Client) do(ctx context.Context, method, path string, body []byte) ([]byte, http.Header, error) {
@@ -155,7 +164,7 @@ func (c *Client) do(ctx context.Context, method, path string, body []byte) ([]by
 	case err != nil:
 		return nil, nil, fmt.Errorf("%s: %w", path, err)
 	case len(answer) > maxAnswerBytes:
-		return nil, nil, fmt.Errorf("%s: the answer is over %d MiB", path, maxAnswerBytes>>20)
+		return nil, nil, fmt.Errorf("%s: %w: over %d MiB", path, errUnusable, maxAnswerBytes>>20)
 	}
 	return answer, response.Header, nil
 }

@@ -29,6 +29,8 @@ type Rank struct {
 	KVUsage float64
 	// CacheTokens is 0 when unknown.
 	CacheTokens int
+	// Tokens is this rank's share of Scrape.Tokens. Only vLLM's moves in the middle of a request.
+	Tokens float64
 }
 
 // Scrape is one reading of an engine's metrics.
@@ -203,6 +205,7 @@ func (r *reading) add(name string, series *dto.Metric) {
 		r.Started = value
 	case tokens:
 		r.Tokens = max(r.Tokens, 0) + value
+		rank.Tokens += value
 	}
 }
 

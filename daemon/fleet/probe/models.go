@@ -44,7 +44,7 @@ func (c *Client) Models(ctx context.Context) (Catalogue, error) {
 	}
 	catalogue, err := parseModels(answer)
 	if err != nil {
-		return Catalogue{}, fmt.Errorf("/v1/models: %w", err)
+		return Catalogue{}, fmt.Errorf("/v1/models: %w: %w", errUnusable, err)
 	}
 	if catalogue.Kind != LlamaCpp {
 		return catalogue, nil
@@ -52,7 +52,7 @@ func (c *Client) Models(ctx context.Context) (Catalogue, error) {
 	// Its model card gives the context that the model was trained with, not the one being served.
 	answer, _, err = c.do(ctx, http.MethodGet, "/props", nil)
 	if err != nil {
-		if _, refused := errors.AsType[*StatusError](err); refused {
+		if Answered(err) {
 			return catalogue, nil
 		}
 		return Catalogue{}, err
@@ -140,7 +140,7 @@ func (c *Catalogue) addProps(answer []byte) {
 // Routes returns the sorted paths of the engine's OpenAPI document, or nil if it has none.
 func (c *Client) Routes(ctx context.Context) ([]string, error) {
 	answer, _, err := c.do(ctx, http.MethodGet, "/openapi.json", nil)
-	if _, refused := errors.AsType[*StatusError](err); refused {
+	if Answered(err) {
 		return nil, nil
 	}
 	if err != nil {

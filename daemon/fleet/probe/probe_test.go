@@ -43,12 +43,12 @@ func TestMetrics(t *testing.T) {
 			t.Errorf("got %+v, %v; want %+v", got, err, want)
 		}
 	}
-	f(vllmMetrics, Scrape{VLLM, []Rank{{0, 3, 0, 0.25, 16000}, {1, 5, 2, 0, 16000}}, []string{"chat", "sql"}, 1.5e9, 100})
-	f(sglangMetrics, Scrape{Kind: SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000}}, Tokens: -1})
+	f(vllmMetrics, Scrape{VLLM, []Rank{{0, 3, 0, 0.25, 16000, 100}, {1, 5, 2, 0, 16000, 0}}, []string{"chat", "sql"}, 1.5e9, 100})
+	f(sglangMetrics, Scrape{Kind: SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000, 0}}, Tokens: -1})
 	f("sglang:num_running_reqs{dp_rank=\"2\"} 1\nsglang:num_running_reqs{dp_rank=\"3\"} 4\n",
 		Scrape{Kind: SGLang, Ranks: []Rank{{Number: 2, Running: 1}, {Number: 3, Running: 4}}, Tokens: -1})
 	f("llamacpp:requests_processing 2\nllamacpp:requests_deferred 7\nllamacpp:prompt_tokens_total 9\n",
-		Scrape{Kind: LlamaCpp, Ranks: []Rank{{Running: 2, Waiting: 7}}, Tokens: 9})
+		Scrape{Kind: LlamaCpp, Ranks: []Rank{{Running: 2, Waiting: 7, Tokens: 9}}, Tokens: 9})
 	f("vllm:num_requests_running 1\nvllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"9\",kv_cache_size_tokens=\"100\"} 1\n",
 		Scrape{Kind: VLLM, Ranks: []Rank{{Running: 1, CacheTokens: 100}}, Tokens: -1})
 	f("vllm:num_requests_running 1e99\nvllm:num_requests_waiting NaN\nvllm:kv_cache_usage_perc 7\n"+
@@ -160,7 +160,7 @@ func TestKeyAndTLS(t *testing.T) {
 func TestUnixSocket(t *testing.T) {
 	socket := filepath.Join(t.TempDir(), "engine")
 	client := New(Options{BaseURL: "http://localhost", Socket: socket, Key: "right"})
-	if err := client.Health(t.Context(), "/health"); !Unreachable(err) {
+	if err := client.Health(t.Context(), "/health"); !Refused(err) {
 		t.Fatalf("before the engine listens: %v", err)
 	}
 	listener, err := net.Listen("unix", socket)
@@ -173,6 +173,27 @@ func TestUnixSocket(t *testing.T) {
 	if err := client.Health(t.Context(), "/health"); err != nil {
 		t.Error(err)
 	}
+}
+
+func TestTokenizeSpeaksLlamaCpp(t *testing.T) {
+	var asked []string
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		body, _ := io.ReadAll(r.Body)
+		asked = append(asked, r.URL.Path+" "+string(body))
+		_, _ = io.WriteString(w, `{"prompt":"rendered"}`)
+	}))
+	defer server.Close()
+	f := func(kind Kind, body string, want ...string) {
+		t.Helper()
+		asked = nil
+		_, err := Tokenizer{New(Options{BaseURL: server.URL}), kind}.Tokenize(t.Context(), []byte(body))
+		if err != nil || !reflect.DeepEqual(asked, want) {
+			t.Errorf("asked %q, %v; want %q", asked, err, want)
+		}
+	}
+	f(VLLM, `{"prompt":"a"}`, `/tokenize {"prompt":"a"}`)
+	f(LlamaCpp, `{"prompt":"a","add_special_tokens":false}`, `/tokenize {"add_special":false,"content":"a"}`)
+	f(LlamaCpp, `{"messages":[]}`, `/apply-template {"messages":[]}`, `/tokenize {"add_special":true,"content":"rendered"}`)
 }
 
 func FuzzMetrics(f *testing.F) {

@@ -1,0 +1,123 @@
+package daemon
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"maps"
+	"net/http"
+	"os"
+	"slices"
+
+	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/daemon/admin"
+	"warmpath/daemon/admin/api"
+	"warmpath/daemon/fleet"
+	"warmpath/l7/openai"
+)
+
+// backend is the daemon as its admin listener sees it.
+type backend struct{ *Daemon }
+
+func (b backend) AdminToken() string { return b.settings.Load().Admin.Token.Value() }
+
+func (b backend) Ready() error {
+	if b.stopping.Load() {
+		return errStopping
+	}
+	if err := b.proxy.Ready(); err != nil {
+		return err
+	}
+	return b.tokens.Ready()
+}
+
+func (b backend) WriteMetrics(w io.Writer) {
+	b.metrics.WritePrometheus(w)
+	b.fleet.WriteMetrics(w)
+	metrics.WriteProcessMetrics(w)
+	metrics.WriteFDMetrics(w)
+}
+
+// describeInMetrics adds the series that are about the daemon as a whole.
+func (d *Daemon) describeInMetrics() {
+	gauge := func(name string, holds func() bool) {
+		d.metrics.GetOrCreateGauge(name, func() float64 { return fleet.Flag(holds()) })
+	}
+	gauge(fmt.Sprintf(`warmpath_build_info{version=%q}`, d.opts.Version), func() bool { return true })
+	gauge("warmpath_ready", func() bool { return backend{d}.Ready() == nil })
+	gauge("warmpath_config_last_reload_successful", func() bool { return d.reloadError.Load() == nil })
+	d.reloads("applied")
+	d.reloads("refused")
+}
+
+func (d *Daemon) reloads(outcome string) *metrics.Counter {
+	return d.metrics.GetOrCreateCounter(`warmpath_config_reloads_total{outcome="` + outcome + `"}`)
+}
+
+func (b backend) Endpoints() []api.Endpoint {
+	endpoints := b.fleet.Endpoints()
+	for i := range endpoints {
+		// Others count by URL, so an engine's first rank stands for all of them.
+		if e := &endpoints[i]; i == 0 || endpoints[i-1].URL != e.URL {
+			e.InflightElsewhere = b.discovery.Elsewhere(e.URL) + b.process.Elsewhere(e.URL)
+			e.Unconfirmed = b.discovery.Unconfirmed(e.URL)
+		}
+	}
+	return endpoints
+}
+
+func (b backend) Tokenizers() []api.Tokenizer {
+	tokenizers := []api.Tokenizer{}
+	for _, status := range b.tokens.Status() {
+		tokenizers = append(tokenizers, api.Tokenizer(status))
+	}
+	return tokenizers
+}
+
+func (b backend) Status() api.Status {
+	steering := b.group.Status()
+	status := api.Status{
+		Version: b.opts.Version, PID: os.Getpid(), Started: b.started, Listen: b.Addr().String(),
+		Policy: b.settings.Load().Policy, Ready: true, Queued: b.scheduler.Queued(),
+		FastPath:  api.FastPath{Steering: steering.Active, Relay: b.relay != nil, Reason: steering.Detail},
+		Endpoints: b.Endpoints(), Tokenizers: b.Tokenizers(), Recent: b.recent(),
+		Drained: append([]string{}, slices.Sorted(maps.Keys(b.drained()))...), Discovery: []api.Source{},
+	}
+	if err := b.Ready(); err != nil {
+		status.Ready, status.Reason = false, err.Error()
+	}
+	if refusal := b.reloadError.Load(); refusal != nil {
+		status.ReloadError = *refusal
+	}
+	for _, source := range b.discovery.Status() {
+		status.Discovery = append(status.Discovery, api.Source(source))
+	}
+	return status
+}
+
+func (b backend) recent() []api.Decision {
+	decisions := []api.Decision{}
+	for _, r := range b.proxy.Recent() {
+		decision := api.Decision{
+			Time: r.Time, RequestID: r.RequestID(), Model: r.Model, Endpoint: r.Endpoint, Affinity: r.Affinity,
+			PromptTokens: r.PromptTokens, PredictedTokens: r.PredictedTokens, TTFTMillis: fleet.Millis(r.TTFT), Status: r.Status,
+		}
+		if r.CachedTokens >= 0 {
+			decision.CachedTokens = &r.CachedTokens
+		}
+		decisions = append(decisions, decision)
+	}
+	return decisions
+}
+
+func (b backend) Explain(ctx context.Context, path string, header http.Header, body []byte) (any, error) {
+	// The admin token is no client's key, and must reach no engine's /tokenize.
+	header.Del("Authorization")
+	explanation, err := b.proxy.Explain(ctx, path, header, body)
+	if refusal, ok := errors.AsType[*openai.Error](err); ok {
+		return nil, admin.Errorf(refusal.Status, refusal.Code, "%s", refusal.Message)
+	}
+	return explanation, err
+}

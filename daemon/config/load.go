@@ -1,0 +1,157 @@
+package config
+
+import (
+	"fmt"
+	"maps"
+	"path/filepath"
+	"reflect"
+	"runtime"
+	"slices"
+	"time"
+
+	"warmpath/daemon/admin/api"
+)
+
+// Source is where a configuration comes from. Loading it again is a reload.
+type Source struct {
+	// File may be empty.
+	File   string
+	Flags  Flags
+	Getenv func(string) string
+}
+
+// Flags override the file. A zero value leaves the file's alone.
+type Flags struct {
+	Listen, AdminListen, Policy, FastPath string
+	Workers                               int
+	KernelRelay                           *bool
+	// Endpoints replace the file's list.
+	Endpoints []string
+	// Tokenizers maps models to folders.
+	Tokenizers map[string]string
+}
+
+// DefaultListen is where clients connect unless configured.
+const DefaultListen = "127.0.0.1:8080"
+
+func defaults() *Config {
+	return &Config{
+		Listen:        DefaultListen,
+		Workers:       min(runtime.GOMAXPROCS(0), 8),
+		FastPath:      "auto",
+		Policy:        "prefix",
+		ShutdownGrace: 5 * time.Minute,
+		Admin:         Admin{Listen: api.DefaultAddress},
+		Log:           Log{Level: "info", Format: "text"},
+		Probes: Probes{
+			Interval: time.Second, Timeout: 5 * time.Second, Failures: 3,
+			ModelsInterval: 5 * time.Second, MetricsInterval: 500 * time.Millisecond,
+		},
+	}
+}
+
+// Load reads and checks the configuration, and the secrets and certificates that it names.
+// Mistakes in it come back together, as an *Error.
+func (s Source) Load() (*Config, error) {
+	var text string
+	if s.File != "" {
+		var err error
+		if text, err = readText(s.File); err != nil {
+			return nil, fmt.Errorf("read the configuration: %w", err)
+		}
+	}
+	r := &report{file: s.File, lines: map[string]int{}}
+	c := decode(text, r)
+	// Values that didn't decode would only raise false alarms further on.
+	if err := r.err(); err != nil {
+		return nil, err
+	}
+	s.Flags.apply(c, r)
+	v := validator{r, s.Getenv}
+	if v.getenv == nil {
+		v.getenv = func(string) string { return "" }
+	}
+	v.validate(c)
+	if err := r.err(); err != nil {
+		return nil, err
+	}
+	return c, nil
+}
+
+func decode(text string, r *report) *Config {
+	c := defaults()
+	root := parseYAML(text, r)
+	if root == nil {
+		return c
+	}
+	d := decoder{report: r, dir: filepath.Dir(r.file)}
+	d.decode(root, reflect.ValueOf(c).Elem(), "", "")
+	for i, file := range c.Discovery.Files {
+		c.Discovery.Files[i].Path = d.resolve(file.Path)
+	}
+	if etcd := c.Discovery.Etcd; etcd != nil {
+		for _, path := range []*string{&etcd.PasswordFile, &etcd.CAFile, &etcd.CertFile, &etcd.KeyFile} {
+			*path = d.resolve(*path)
+		}
+	}
+	return c
+}
+
+func (f Flags) apply(c *Config, r *report) {
+	override(r, "listen", &c.Listen, f.Listen)
+	override(r, "admin.listen", &c.Admin.Listen, f.AdminListen)
+	override(r, "policy", &c.Policy, f.Policy)
+	override(r, "fast_path", &c.FastPath, f.FastPath)
+	override(r, "workers", &c.Workers, f.Workers)
+	if f.KernelRelay != nil {
+		c.KernelRelay = *f.KernelRelay
+	}
+	if len(f.Endpoints) > 0 {
+		r.forget("endpoints")
+		c.Endpoints = nil
+		for _, url := range f.Endpoints {
+			c.Endpoints = append(c.Endpoints, Endpoint{URL: url})
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(f.Tokenizers)) {
+		if c.Models == nil {
+			c.Models = map[string]Model{}
+		}
+		model := c.Models[name]
+		model.Tokenizer, model.Asset = Path(f.Tokenizers[name]), ""
+		c.Models[name] = model
+	}
+}
+
+func override[T comparable](r *report, key string, value *T, flag T) {
+	if flag != *new(T) {
+		*value = flag
+		r.forget(key)
+	}
+}
+
+// FixedChanges lists the keys in which next differs, and that a running daemon can't change.
+func (c *Config) FixedChanges(next *Config) []string {
+	var keys []string
+	for key, same := range map[string]bool{
+		"listen":                 c.Listen == next.Listen,
+		"tls":                    (c.TLS == nil) == (next.TLS == nil),
+		"workers":                c.Workers == next.Workers,
+		"fast_path":              c.FastPath == next.FastPath,
+		"kernel_relay":           c.KernelRelay == next.KernelRelay,
+		"admin.listen":           c.Admin.Listen == next.Admin.Listen,
+		"admin.tls":              (c.Admin.TLS == nil) == (next.Admin.TLS == nil),
+		"log.format":             c.Log.Format == next.Log.Format,
+		"tokenizer.threads":      c.Tokenizer.Threads == next.Tokenizer.Threads,
+		"tokenizer.cpus":         slices.Equal(c.Tokenizer.CPUs, next.Tokenizer.CPUs),
+		"tokenizer.nice":         c.Tokenizer.Nice == next.Tokenizer.Nice,
+		"tokenizer.cache_bytes":  c.Tokenizer.CacheBytes == next.Tokenizer.CacheBytes,
+		"tokenizer.remote_calls": c.Tokenizer.RemoteCalls == next.Tokenizer.RemoteCalls,
+	} {
+		if !same {
+			keys = append(keys, key)
+		}
+	}
+	slices.Sort(keys)
+	return keys
+}

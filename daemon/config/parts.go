@@ -1,0 +1,69 @@
+package config
+
+import (
+	"log/slog"
+	"maps"
+	"slices"
+
+	"warmpath/l7/proxy"
+	"warmpath/scheduler"
+	"warmpath/scheduler/rules"
+)
+
+// ProxySettings is the proxy's share of the configuration.
+func (c *Config) ProxySettings() proxy.Settings {
+	s := proxy.Settings{
+		CORSOrigins:    c.Clients.CORSOrigins,
+		HideRouting:    c.Clients.HideRouting,
+		SessionHeader:  c.Clients.SessionHeader,
+		TenantHeader:   c.Clients.TenantHeader,
+		PriorityHeader: c.Clients.PriorityHeader,
+		Aliases:        map[string]rules.Alias{},
+		Timeouts:       c.Timeouts,
+		Retries:        c.Retries,
+		Breaker:        c.Breaker,
+		Learning:       c.Learning,
+	}
+	for _, keys := range c.Clients.APIKeys {
+		for _, secret := range *keys.values {
+			s.APIKeys = append(s.APIKeys, proxy.APIKey{Secret: secret, Tenant: keys.Tenant, Priority: keys.Priority})
+		}
+	}
+	for name, sides := range c.Aliases {
+		for _, model := range slices.Sorted(maps.Keys(sides)) {
+			s.Aliases[name] = append(s.Aliases[name], rules.Side{Model: model, Weight: sides[model]})
+		}
+	}
+	for _, r := range c.Rules {
+		s.Rules = append(s.Rules, rules.Rule{
+			Name: r.Name, Models: r.Models, MinTokens: r.MinTokens, MaxTokens: r.MaxTokens,
+			Tools: r.Tools, Thinking: r.Thinking, Stream: r.Stream, Headers: r.Headers,
+			Pool: r.Pool, Reject: r.Reject != "", Message: r.Reject,
+		})
+	}
+	for _, text := range c.ExtraRoutes {
+		if route, err := parseExtraRoute(text); err == nil {
+			s.ExtraRoutes = append(s.ExtraRoutes, route)
+		}
+	}
+	return s
+}
+
+// SchedulerOptions is the scheduler's share of the configuration.
+func (c *Config) SchedulerOptions() scheduler.Options {
+	limits := map[string]int{}
+	for name, pool := range c.Pools {
+		if pool.MaxRequests > 0 {
+			limits[name] = pool.MaxRequests
+		}
+	}
+	return scheduler.Options{
+		Policy: scheduler.Policy(c.Policy), MaxHold: c.Scheduler.MaxHold, Balancers: c.Scheduler.Balancers,
+		QueueSize: c.Queue.Size, QueueTimeout: c.Queue.Timeout, PoolLimits: limits,
+	}
+}
+
+// Threshold is the lowest level that is logged.
+func (l Log) Threshold() slog.Level {
+	return map[string]slog.Level{"debug": slog.LevelDebug, "warn": slog.LevelWarn, "error": slog.LevelError}[l.Level]
+}

@@ -1,0 +1,49 @@
+package probe
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net/http"
+)
+
+// Tokenizer is an engine's own tokenizer.
+type Tokenizer struct {
+	Client *Client
+	Kind   Kind
+}
+
+// Tokenize takes a body for vLLM's /tokenize, whatever the engine, and returns {"tokens": [...]}.
+func (t Tokenizer) Tokenize(ctx context.Context, body []byte) (answer []byte, err error) {
+	if t.Kind == LlamaCpp {
+		if body, err = t.forLlamaCpp(ctx, body); err != nil {
+			return nil, err
+		}
+	}
+	answer, _, err = t.Client.do(ctx, http.MethodPost, "/tokenize", body)
+	return answer, err
+}
+
+// forLlamaCpp restates a body for an engine that renders and tokenizes in separate calls.
+func (t Tokenizer) forLlamaCpp(ctx context.Context, body []byte) ([]byte, error) {
+	request := struct {
+		Messages   json.RawMessage `json:"messages"`
+		Prompt     string          `json:"prompt"`
+		AddSpecial bool            `json:"add_special_tokens"`
+	}{AddSpecial: true}
+	if err := json.Unmarshal(body, &request); err != nil {
+		return nil, err
+	}
+	if request.Messages != nil {
+		rendered, _, err := t.Client.do(ctx, http.MethodPost, "/apply-template", body)
+		if err != nil {
+			return nil, err
+		}
+		if err := json.Unmarshal(rendered, &request); err != nil {
+			return nil, fmt.Errorf("/apply-template: %w", err)
+		}
+		// It takes the leading BOS out of a rendered chat, and has the tokenizer put it back.
+		request.AddSpecial = true
+	}
+	return json.Marshal(map[string]any{"content": request.Prompt, "add_special": request.AddSpecial})
+}

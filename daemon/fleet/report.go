@@ -1,0 +1,149 @@
+package fleet
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"strings"
+	"time"
+
+	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/daemon/admin/api"
+	"warmpath/guards/breaker"
+	"warmpath/l7/proxy"
+	"warmpath/scheduler"
+)
+
+// reading is one endpoint at one moment.
+type reading struct {
+	api.Endpoint
+	stats   scheduler.Stats
+	health  proxy.Health
+	healthy bool
+	drained bool
+}
+
+func (f *Fleet) read() []reading {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	var readings []reading
+	for _, e := range f.sorted() {
+		for _, r := range e.ranks {
+			readings = append(readings, e.read(r))
+		}
+	}
+	return readings
+}
+
+func (e *engine) read(r *rank) reading {
+	// The drain is read first: once an endpoint is closed, its count can only fall.
+	now := reading{drained: r.target.Closed(), stats: r.target.Stats(), health: r.target.Health()}
+	now.Endpoint = api.Endpoint{
+		ID: r.target.ID(), URL: e.url, Source: e.spec.Source, Engine: string(e.kind()),
+		Pool: strings.Join(e.spec.Pool, ","), Role: e.spec.Role, Models: []string{},
+		Inflight: now.stats.Inflight, CacheTokens: now.stats.CacheTokens, Restarts: e.restarts,
+		Requests: now.stats.Requests, Failures: now.health.Failures, Reason: e.reason,
+	}
+	if r.number != whole {
+		now.Rank = new(r.number)
+	}
+	ejected := now.health.Stalled || now.health.Breaker == breaker.Open
+	if now.healthy = e.healthy && !ejected; e.healthy && ejected {
+		now.Reason = "ejected: " + now.health.LastFault
+	} else if e.healthy && now.health.Breaker == breaker.HalfOpen {
+		now.Reason = "on trial after: " + now.health.LastFault
+	}
+	switch {
+	case now.drained && now.Inflight > 0:
+		now.State = api.StateDraining
+	case now.drained:
+		now.State = api.StateDrained
+	case now.healthy:
+		now.State = api.StateHealthy
+	case e.starting():
+		now.State = api.StateStarting
+	default:
+		now.State = api.StateUnhealthy
+	}
+	for _, model := range e.models() {
+		if model.Parent == "" {
+			now.Models = append(now.Models, model.ID)
+		} else {
+			now.Adapters = append(now.Adapters, model.ID)
+		}
+	}
+	if load, found := r.loadIn(e.scrape); found && now.stats.Scraped {
+		now.Load = &api.Load{Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage}
+	}
+	if prompt := now.stats.ConfirmedPromptTokens; prompt > 0 {
+		now.HitRate = new(float64(now.stats.ConfirmedTokens) / float64(prompt))
+	}
+	if now.health.TTFT50 > 0 {
+		now.TTFT = &api.Latency{P50Millis: Millis(now.health.TTFT50), P90Millis: Millis(now.health.TTFT90)}
+	}
+	if r.events != nil {
+		now.KVEvents = r.events.Status()
+	}
+	now.Tokenizers = make(map[string]api.Agreement, len(e.agreements))
+	for model, a := range e.agreements {
+		now.Tokenizers[model] = a.Agreement
+	}
+	return now
+}
+
+// Millis is a duration as the API gives it.
+func Millis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
+
+// Endpoints describes every endpoint, in order of URL and rank.
+func (f *Fleet) Endpoints() []api.Endpoint {
+	endpoints := []api.Endpoint{}
+	for _, r := range f.read() {
+		endpoints = append(endpoints, r.Endpoint)
+	}
+	return endpoints
+}
+
+// WriteMetrics writes each endpoint's series. None is registered anywhere, so they go with their endpoint.
+func (f *Fleet) WriteMetrics(w io.Writer) {
+	readings := f.read()
+	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
+	// The lines of one metric must stand together. A value below 0 stands for no series.
+	write := func(name string, value func(r *reading) float64) {
+		for i := range readings {
+			if v := value(&readings[i]); v >= 0 {
+				metrics.WriteGaugeFloat64(w, fmt.Sprintf(`warmpath_endpoint_%s{endpoint="%s"}`, name, escape.Replace(readings[i].ID)), v)
+			}
+		}
+	}
+	load := func(r *reading) *api.Load { return cmp.Or(r.Load, &api.Load{Running: -1, Waiting: -1, KVUsage: -1}) }
+	write("inflight", func(r *reading) float64 { return float64(r.Inflight) })
+	write("healthy", func(r *reading) float64 { return Flag(r.healthy) })
+	write("drained", func(r *reading) float64 { return Flag(r.drained) })
+	write("requests_total", func(r *reading) float64 { return float64(r.Requests) })
+	write("failures_total", func(r *reading) float64 { return float64(r.Failures) })
+	write("prompt_tokens_total", func(r *reading) float64 { return float64(r.stats.ConfirmedPromptTokens) })
+	write("cached_tokens_total", func(r *reading) float64 { return float64(r.stats.ConfirmedTokens) })
+	write("queued_prefill_tokens", func(r *reading) float64 { return float64(r.stats.QueuedPrefillTokens) })
+	write("prefill_tokens_per_second", func(r *reading) float64 { return cmp.Or(r.stats.PrefillRate, -1) })
+	write("cache_capacity_tokens", func(r *reading) float64 { return float64(r.CacheTokens) })
+	write("engine_running", func(r *reading) float64 { return float64(load(r).Running) })
+	write("engine_waiting", func(r *reading) float64 { return float64(load(r).Waiting) })
+	write("engine_kv_usage", func(r *reading) float64 { return load(r).KVUsage })
+	write("tokenizer_differs", func(r *reading) float64 {
+		for _, a := range r.Tokenizers {
+			if a.Verdict == api.VerdictDiffers {
+				return 1
+			}
+		}
+		return 0
+	})
+}
+
+// Flag is a truth as metrics give it.
+func Flag(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
+}

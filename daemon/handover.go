@@ -1,0 +1,112 @@
+package daemon
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"time"
+
+	"warmpath/daemon/admin"
+	"warmpath/daemon/admin/api"
+	"warmpath/daemon/config"
+	"warmpath/daemon/fleet"
+	"warmpath/daemon/upgrade"
+)
+
+// Listeners are lent under these names followed by their configured address, so that a successor
+// whose configuration gives another address opens its own.
+const (
+	clientFiles = "clients "
+	adminFiles  = "admin "
+)
+
+// tokenizerWait is how long a successor holds back for its tokenizers while its predecessor serves.
+const tokenizerWait = 30 * time.Second
+
+// takeOver imports what a predecessor has learnt, and names what a successor will get.
+func (d *Daemon) takeOver(ctx context.Context, _ *config.Config) error {
+	if d.process.Inherited() {
+		loading, cancel := context.WithTimeout(ctx, tokenizerWait)
+		defer cancel()
+		_ = d.tokens.Wait(loading) // Without them, requests go by text affinity for a while.
+	}
+	return d.process.Attach(upgrade.Service{
+		Inflight: d.fleet.Inflight,
+		Parts: []upgrade.Part{
+			// Kept-alive connections bring the old process requests for a little longer.
+			{
+				Name: "affinity", Version: fleet.AffinityVersion, Export: d.fleet.ExportAffinity, Import: d.fleet.ImportAffinity,
+				Resend: 500 * time.Millisecond, ResendFor: d.opts.IdleGrace + 2*time.Second,
+			},
+			{Name: "responses", Version: 1, Export: d.proxy.ExportOwners, Import: d.proxy.ImportOwners, Resend: 500 * time.Millisecond},
+		},
+	})
+}
+
+func (d *Daemon) listenAdmin(address string) (*net.TCPListener, error) {
+	var listener net.Listener
+	var err error
+	if files := d.process.Files(adminFiles + address); len(files) > 0 {
+		defer files[0].Close()
+		listener, err = net.FileListener(files[0])
+	} else {
+		listener, err = net.Listen("tcp", address)
+	}
+	if err != nil {
+		return nil, err
+	}
+	socket, ok := listener.(*net.TCPListener)
+	if !ok {
+		listener.Close()
+		return nil, fmt.Errorf("%s is not a TCP socket", listener.Addr())
+	}
+	return socket, nil
+}
+
+// Upgrade hands the service to a new process of the installed executable, and returns its id.
+// Run then finishes the open requests. After a failure, which is logged, this process serves on.
+func (d *Daemon) Upgrade(ctx context.Context) (pid int, err error) {
+	d.changing.Lock()
+	defer d.changing.Unlock()
+	if d.retiring() {
+		return 0, errStopping
+	}
+	if pid, err = d.lend(ctx); err != nil {
+		d.logger.Error("upgrade failed", "cause", err)
+		if err := d.group.Reclaim(); err != nil {
+			d.logger.Warn("steering was not restored, so connections may be spread unevenly", "cause", err)
+		}
+		return 0, err
+	}
+	close(d.replaced)
+	return pid, nil
+}
+
+func (d *Daemon) lend(ctx context.Context) (pid int, err error) {
+	clients, err := d.group.Files()
+	if err != nil {
+		return 0, err
+	}
+	defer func() {
+		for _, file := range clients {
+			file.Close()
+		}
+	}()
+	adminFile, err := d.adminSocket.File()
+	if err != nil {
+		return 0, err
+	}
+	defer adminFile.Close()
+	c := d.settings.Load()
+	return d.process.Upgrade(ctx, map[string][]*os.File{clientFiles + c.Listen: clients, adminFiles + c.Admin.Listen: {adminFile}})
+}
+
+func (d *Daemon) answerUpgrade(r *http.Request) (any, error) {
+	pid, err := d.Upgrade(r.Context())
+	if err != nil {
+		return nil, admin.Errorf(http.StatusConflict, "upgrade_failed", "%v", err)
+	}
+	return api.Upgraded{PID: pid, PreviousPID: os.Getpid()}, nil
+}

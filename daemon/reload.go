@@ -1,0 +1,123 @@
+package daemon
+
+import (
+	"context"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"os"
+	"strings"
+
+	"warmpath/daemon/admin"
+	"warmpath/daemon/config"
+)
+
+var errStopping = errors.New("the daemon is stopping")
+
+// settings is a configuration together with what had to be opened for it.
+type settings struct {
+	*config.Config
+	clientTLS, adminTLS *tls.Config
+	// accessLog is nil without one. accessFile is set if that is a file, which each reload opens anew.
+	accessLog  io.Writer
+	accessFile *os.File
+}
+
+func (s *settings) close() {
+	if s.accessFile != nil {
+		s.accessFile.Close()
+	}
+}
+
+// prepare does what can fail about a configuration, and changes nothing.
+func (d *Daemon) prepare(c *config.Config) (_ *settings, err error) {
+	s := &settings{Config: c}
+	if s.clientTLS, err = c.TLS.Config(d.logger); err != nil {
+		return nil, fmt.Errorf("tls: %w", err)
+	}
+	if s.adminTLS, err = c.Admin.TLS.Config(d.logger); err != nil {
+		return nil, fmt.Errorf("admin.tls: %w", err)
+	}
+	if path := c.Log.AccessFile; path == config.Stdout {
+		s.accessLog = d.opts.Stdout
+	} else if path != "" {
+		if s.accessFile, err = os.OpenFile(string(path), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640); err != nil {
+			return nil, fmt.Errorf("log.access_file: %w", err)
+		}
+		s.accessLog = s.accessFile
+	}
+	return s, nil
+}
+
+// Reload reads the configuration again and applies all of it, or else none. Open requests, and
+// all that was learnt of the endpoints that stay, are kept. The outcome is logged.
+func (d *Daemon) Reload(ctx context.Context) error {
+	d.changing.Lock()
+	defer d.changing.Unlock()
+	if d.retiring() {
+		return errStopping
+	}
+	d.process.Reloading()
+	err := d.reload(ctx)
+	d.process.Reloaded(err)
+	if err != nil {
+		message := err.Error()
+		d.reloadError.Store(&message)
+		d.reloads("refused").Inc()
+		for line := range strings.Lines(message) {
+			d.logger.Error("reload refused; the previous configuration stays in force", "cause", strings.TrimSpace(line))
+		}
+		return err
+	}
+	d.reloadError.Store(nil)
+	d.reloads("applied").Inc()
+	d.logger.Info("configuration reloaded")
+	return nil
+}
+
+func (d *Daemon) reload(ctx context.Context) error {
+	c, err := d.opts.Source.Load()
+	if err != nil {
+		return err
+	}
+	if keys := d.settings.Load().FixedChanges(c); len(keys) > 0 {
+		return fmt.Errorf("%s can't change by a reload; run 'warmpath upgrade', or restart", strings.Join(keys, ", "))
+	}
+	s, err := d.prepare(c)
+	if err != nil {
+		return err
+	}
+	// This is the last step that can fail, and when it does it has changed nothing.
+	if err := d.replanFor(ctx, c, firstVerdictWait); err != nil {
+		s.close()
+		return err
+	}
+	if err := d.tokens.Configure(d.life, c.TokenPoolConfig()); err != nil {
+		d.logger.Error("the tokenizers keep their previous settings", "cause", err)
+	}
+	d.scheduler.Configure(c.SchedulerOptions())
+	d.edge.SetLimits(c.Limits)
+	d.proxy.SetAccessLog(s.accessLog)
+	d.level.Set(c.Log.Threshold())
+	d.settings.Swap(s).close()
+	return nil
+}
+
+// retiring reports whether the daemon is on its way out. The caller holds changing.
+func (d *Daemon) retiring() bool {
+	select {
+	case <-d.replaced:
+		return true
+	default:
+		return d.stopping.Load()
+	}
+}
+
+func (d *Daemon) answerReload(r *http.Request) (any, error) {
+	if err := d.Reload(context.WithoutCancel(r.Context())); err != nil {
+		return nil, admin.Errorf(http.StatusConflict, "reload_refused", "%v", err)
+	}
+	return backend{d}.Status(), nil
+}
