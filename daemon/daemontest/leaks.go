@@ -40,7 +40,7 @@ func (l *leakCheck) leave(t testing.TB) {
 
 var (
 	daemonFrame = regexp.MustCompile(`(?m)^(created by )?warmpath/(daemon|l7|scheduler|tokenpool|guards|assets|bpf)\b`)
-	testFrame   = regexp.MustCompile(`_test\.go:|_testmain\.go:|warmpath/benchmarks/`)
+	testFrame   = regexp.MustCompile(`testing\.tRunner|_test\.go:|_testmain\.go:|warmpath/benchmarks/`)
 )
 
 // daemonGoroutines returns the stacks that are in the daemon's code and belong to no test or engine.
