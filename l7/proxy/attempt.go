@@ -15,7 +15,7 @@ import (
 func (x *exchange) forward() *openai.Error {
 	x.proxy.retries.earn(&x.view.Retries)
 	var last *fault
-	for x.gather(x.starts) {
+	for x.ctx.Err() == nil && x.gather(x.starts) {
 		f, err := x.attempt()
 		if f == nil || err != nil {
 			return err

@@ -45,7 +45,7 @@ func (e *experience) failed(status int, l *Learning) bool {
 
 // refusal is the status behind a verdict that still stands, or 0.
 func (e *experience) refusal() int {
-	if e.proven.Load() || e.refusedUntil.Load() < time.Now().UnixNano() {
+	if until := e.refusedUntil.Load(); until == 0 || e.proven.Load() || until < time.Now().UnixNano() {
 		return 0
 	}
 	return int(e.status.Load())
