@@ -46,14 +46,20 @@ func (g *Gauge) SetLimit(requests int) { g.limit.Store(int64(max(requests, 0))) 
 // Limit is the cap on leases, or zero when there is none.
 func (g *Gauge) Limit() int { return int(g.limit.Load()) }
 
-// Admits reports whether one more lease fits on top of the given reading.
-func (g *Gauge) Admits(seen Load) bool {
+// Room is how many more leases fit on top of the given reading.
+func (g *Gauge) Room(seen Load) int {
+	if seen.Closed() {
+		return 0
+	}
 	limit := g.Limit()
 	if limit == 0 || limit > MaxRequests {
 		limit = MaxRequests
 	}
-	return !seen.Closed() && seen.Requests() < limit
+	return max(limit-seen.Requests(), 0)
 }
+
+// Admits reports whether one more lease fits on top of the given reading.
+func (g *Gauge) Admits(seen Load) bool { return g.Room(seen) > 0 }
 
 // A Lease is one request's share of a Gauge. The zero value holds nothing.
 //

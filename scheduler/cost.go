@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"math"
 	"slices"
 	"time"
 
@@ -63,7 +64,7 @@ func (c *Cost) Total() float64 {
 // that wait ahead of this one.
 func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float64) {
 	e, c := p.req.Candidates[i], &p.candidates[i]
-	if !c.learnt {
+	if !c.learnt || math.Abs(c.secondsPerToken-p.secondsPerToken) < rateTolerance*p.secondsPerToken {
 		c.secondsPerToken = p.secondsPerToken
 	}
 	unit := p.secondsPerToken
@@ -94,7 +95,7 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 		cost.Balance += crowdedTokens*unit + float64(c.tokens)*perToken
 	}
 	if p.owned && c.tokens == p.bestTokens {
-		cost.Affinity -= max(ownerTokens-uncached, 0) * unit
+		cost.Affinity -= max(ownerTokens-uncached, 0) * max(unit, c.secondsPerToken)
 	}
 	if i == p.home {
 		cost.Affinity -= p.homePull(e, c, perToken)

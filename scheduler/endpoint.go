@@ -135,10 +135,10 @@ func (e *Endpoint) SetCacheTokens(tokens int) {
 	}
 }
 
-// Restarted forgets what the engine had cached, and its scraped load. Leases are untouched.
+// Restarted forgets the prompts sent to the engine, and its scraped load. Leases are untouched, and so
+// is the token index, whose feeder sees the restart in order with the events.
 func (e *Endpoint) Restarted() {
 	e.text.Clear()
-	e.tokens.Clear()
 	e.scraped.Store(nil)
 	e.openings.Store(-1)
 	e.version.Add(1)

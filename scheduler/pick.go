@@ -29,7 +29,8 @@ type pick struct {
 	candidates []candidate       // parallel to req.Candidates
 	matched    bool
 	survey
-	chosen int
+	chosen  int
+	patient bool // it would rather wait for its cache than start elsewhere
 }
 
 func (s *Scheduler) newPick(req *Request) *pick {
@@ -72,6 +73,7 @@ type result int
 const (
 	placed    result = iota
 	deferred         // the chosen endpoint has a backlog, or others wait for it
+	cacheFull        // the endpoint that holds its prompt is at its limit, and it is patient
 	allFull          // the pool or every open endpoint is at its limit
 	allClosed        // there is no open endpoint
 )
@@ -82,6 +84,11 @@ func (p *pick) place(t *Ticket, now time.Duration, stage stage) result {
 	for {
 		if result := p.choose(now, stage != arriving); result != placed {
 			return result
+		}
+		if p.patient && p.bestTokens-p.candidates[p.chosen].tokens >= minHoldTokens {
+			if load := p.candidates[p.warmest].load; !load.Closed() && !p.req.Candidates[p.warmest].gauge.Admits(load) {
+				return cacheFull
+			}
 		}
 		e := p.req.Candidates[p.chosen]
 		if stage == arriving && e.waiters.Load() > 0 || stage != overdue && p.mayHold() && e.holdFor(now) > 0 {

@@ -1,11 +1,11 @@
 // Package scheduler chooses the endpoint for each request, weighing what engines have cached against
 // their load, and makes requests wait when that is better or when limits are reached. It does no I/O.
 //
-// A request is matched against every candidate's indexes (match.go), each candidate is given a cost in
-// seconds (cost.go), and the cheapest is reserved by a compare-and-swap against the load that was
-// costed (pick.go). That path takes no lock and allocates nothing. A request that cannot or should
-// not start yet waits in one queue (wait.go). Its Ticket then reports what happened, from which the
-// endpoint learns its engine's speed and cache size (learn.go).
+// A request is matched against every candidate's indexes (match.go), their load is read (survey.go),
+// each is given a cost in seconds (cost.go), and the cheapest is reserved by a compare-and-swap against
+// the load that was costed (pick.go). That path takes no lock and allocates nothing. A request that
+// cannot or should not start yet waits in one queue (wait.go, dispatch.go). Its Ticket then reports what
+// happened, from which the endpoint learns its engine's speed and cache size (learn.go).
 package scheduler
 
 import (

@@ -11,6 +11,10 @@ import (
 const (
 	// defaultPrefillRate stands in until some candidate's rate has been learnt.
 	defaultPrefillRate = 10_000
+	// Above maxPrefillRate a measured rate is mostly network jitter. Rates within rateTolerance of the
+	// mean count as the mean, so that noise doesn't tell equal engines apart.
+	maxPrefillRate = 250_000
+	rateTolerance  = 0.15
 	// An endpoint is crowded once it has crowdedShare times its share of recent new conversations.
 	crowdedShare = 1.4
 	// openingsWindow is the count of new conversations at which all counts are halved.
@@ -46,6 +50,7 @@ type survey struct {
 	recomputeWeight float64 // the delay to others for each second of prefill work
 	peers           float64 // from 0 to 1, how sure it is that other balancers share the endpoints
 
+	warmest    int // the candidate with the best match
 	bestTokens int
 	opening    bool // no endpoint has served this conversation
 	owned      bool // some have more of this conversation than others
@@ -59,7 +64,7 @@ func (p *pick) read(now time.Duration) {
 	for i, e := range p.req.Candidates {
 		c := &p.candidates[i]
 		c.load, c.scraped = e.gauge.Load(), e.observed(now)
-		rate := e.prefill.rate(now)
+		rate := min(e.prefill.rate(now), maxPrefillRate)
 		if c.learnt = rate > 0; c.learnt {
 			c.secondsPerToken = 1 / rate
 			rates += rate
@@ -108,7 +113,7 @@ func (p *pick) surveyMatches() {
 		leastTokens = min(leastTokens, p.candidates[i].tokens)
 	}
 	best := &p.candidates[warmest]
-	if p.bestTokens = best.tokens; p.settings.Policy != PolicyPrefix || p.req.DecodeOnly {
+	if p.warmest, p.bestTokens = warmest, best.tokens; p.settings.Policy != PolicyPrefix || p.req.DecodeOnly {
 		return
 	}
 	// A match longer than this balancer's own record came from KV events, and is a peer's conversation.

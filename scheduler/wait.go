@@ -9,12 +9,6 @@ import (
 )
 
 const (
-	// An engine is sent more work once its backlog is down to leadTokens, so that it never runs dry.
-	// However fast it is, that is at least minLeadSeconds, for timers and the network.
-	leadTokens     = 1000
-	minLeadSeconds = 0.005
-	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
-	minHoldTokens = 2048
 	// ageingFactor bounds overtaking: a request is passed only by those that arrive within this many
 	// times the difference between their prefill times.
 	ageingFactor = 8
@@ -32,14 +26,8 @@ type waiter struct {
 	err       error
 	deadline  time.Duration
 	stage     stage
+	yields    int // times that it let others go first, to wait for its cache
 	stopTimer func() bool
-}
-
-// A plan is an endpoint's part in one pass over the waiting room.
-type plan struct {
-	hasRoom bool
-	free    bool    // it has room, and no backlog worth holding for
-	seconds float64 // of prefill, for waiters earlier in the pass that chose it
 }
 
 // The waitingRoom holds requests for two reasons. Admission: limits leave no room. Late binding: the
@@ -58,20 +46,6 @@ type waitingRoom struct {
 	finished  []*waiter              // to be told once mu is unlocked
 	wakeAt    time.Duration
 	stopTimer func() bool // of the timer for wakeAt; nil when there is none
-}
-
-// holdFor is how much longer the endpoint's backlog is worth holding requests for. Only first tokens
-// that are really awaited count, on an engine whose speed is known: a wrong guess must not stall traffic.
-func (e *Endpoint) holdFor(now time.Duration) time.Duration {
-	queued := e.gauge.Load().PrefillTokens()
-	if queued < minHoldTokens || e.prefill.serial.Load() <= 0 {
-		return 0
-	}
-	rate := e.prefill.rate(now)
-	if rate == 0 {
-		return 0
-	}
-	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-max(leadTokens/rate, minLeadSeconds), 0))
 }
 
 // enqueue adds a request to the waiting room, which it may leave at once.
@@ -109,8 +83,9 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	if w.Queued() && !p.anyOpen() {
 		s.finish(w, ErrNoEndpoint, now)
 	}
-	if w.Queued() && !p.hasRoom() && seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
-		s.finish(w, s.refusal(w, ErrQueueFull), now)
+	if w.Queued() && p.oversubscribed() && seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
+		last := w.Last().Value
+		s.finish(last, s.refusal(last, ErrQueueFull), now)
 	}
 	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
 		s.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
@@ -140,7 +115,11 @@ func (s *Scheduler) expire(w *waiter) {
 		return
 	}
 	now := s.clock.Now()
-	s.room.markOverdue(w)
+	// In an overload the places that look free are being kept for those ahead. Giving them to whoever
+	// has waited longest would fill the engines with the costliest requests.
+	if !w.pick.oversubscribed() {
+		s.room.markOverdue(w)
+	}
 	s.pass(now)
 	switch {
 	case !w.Queued():
@@ -153,7 +132,11 @@ func (s *Scheduler) expire(w *waiter) {
 
 // placeOrRefuse ends a wait. A request that is held only for a better placement is never refused.
 func (s *Scheduler) placeOrRefuse(w *waiter, cause error, now time.Duration) {
-	switch w.pick.place(w.ticket, now, overdue) {
+	stage := overdue
+	if w.pick.oversubscribed() {
+		stage = w.stage
+	}
+	switch w.pick.place(w.ticket, now, stage) {
 	case placed:
 		s.finish(w, nil, now)
 	case allClosed:
@@ -191,72 +174,6 @@ func (s *Scheduler) dispatch() {
 	s.room.mu.Lock()
 	defer s.unlockRoom()
 	s.pass(s.clock.Now())
-}
-
-// pass goes through the waiters in order. Each takes its best endpoint if that is free, and otherwise
-// books its prefill there, so that those behind it see the true wait and turn to idle engines.
-func (s *Scheduler) pass(now time.Duration) {
-	r, settings := &s.room, s.settings.Load()
-	withRoom, free := 0, 0
-	count := func(e *Endpoint, by int) {
-		if e.plan.hasRoom {
-			withRoom += by
-		}
-		if e.plan.free {
-			free += by
-		}
-	}
-	replan := func(e *Endpoint) {
-		e.plan.hasRoom = e.gauge.Admits(e.gauge.Load())
-		e.plan.free = e.plan.hasRoom && e.holdFor(now) == 0
-		count(e, 1)
-	}
-	for e := range r.wanted {
-		e.plan.seconds = 0
-		replan(e)
-	}
-	for entry := range r.queue.All {
-		if free == 0 && (withRoom == 0 || r.overdue == 0) {
-			break
-		}
-		w, p := entry.Value, entry.Value.pick
-		if p.settings = settings; !p.hasRoom() {
-			continue
-		}
-		switch p.place(w.ticket, now, w.stage) {
-		case placed:
-			e := p.req.Candidates[p.chosen]
-			count(e, -1)
-			replan(e)
-			s.finish(w, nil, now)
-		case deferred:
-			c := &p.candidates[p.chosen]
-			p.req.Candidates[p.chosen].plan.seconds += float64(p.promptTokens-c.tokens) * c.secondsPerToken
-		case allFull, allClosed:
-		}
-	}
-	s.armTimer(now)
-}
-
-// armTimer arranges a pass for when the first backlog should have cleared.
-func (s *Scheduler) armTimer(now time.Duration) {
-	r, soonest := &s.room, time.Duration(0)
-	for e := range r.wanted {
-		if left := e.holdFor(now); left > 0 && (soonest == 0 || left < soonest) {
-			soonest = left
-		}
-	}
-	if r.stopTimer != nil {
-		if soonest > 0 && now < r.wakeAt && r.wakeAt <= now+soonest+time.Millisecond {
-			return
-		}
-		r.stopTimer()
-		r.stopTimer = nil
-	}
-	if soonest > 0 {
-		soonest += time.Millisecond
-		r.wakeAt, r.stopTimer = now+soonest, s.clock.AfterFunc(soonest, s.dispatch)
-	}
 }
 
 // finish takes a waiter out of the room, placed if err is nil.
@@ -337,6 +254,21 @@ func (p *pick) anyOpen() bool {
 		}
 	}
 	return false
+}
+
+// oversubscribed reports whether more requests wait for the candidates than their limits have room for.
+func (p *pick) oversubscribed() bool {
+	places, waiters := 0, 0
+	for _, e := range p.req.Candidates {
+		if load := e.gauge.Load(); !load.Closed() {
+			places += e.gauge.Room(load)
+			waiters = max(waiters, int(e.waiters.Load()))
+		}
+	}
+	if pool := p.pool(); pool != nil {
+		places = min(places, pool.Room(pool.Load()))
+	}
+	return waiters > places
 }
 
 // hasRoom reports whether the limits would let the request start.

@@ -24,7 +24,7 @@ type balancers struct {
 
 func newBalancers(sim *simulation) *balancers {
 	b := &balancers{sim: sim, random: rand.New(rand.NewPCG(5, 6)), partial: map[uint64]bool{}}
-	opts := scheduler.Options{Clock: &sim.clock, MaxHold: sim.run.MaxHold}
+	opts := scheduler.Options{Clock: &sim.clock, MaxHold: sim.run.MaxHold, QueueTimeout: sim.run.QueueTimeout}
 	if sim.run.Rule != Warmpath {
 		opts.Policy = scheduler.Policy(sim.run.Rule)
 	}
@@ -32,7 +32,7 @@ func newBalancers(sim *simulation) *balancers {
 	for n := range count {
 		var endpoints []*scheduler.Endpoint
 		for i, engine := range sim.engines {
-			e := scheduler.NewEndpoint(fmt.Sprintf("http://engine-%d:8000", i), scheduler.EndpointOptions{Clock: &sim.clock})
+			e := scheduler.NewEndpoint(fmt.Sprintf("http://engine-%d:8000", i), scheduler.EndpointOptions{Clock: &sim.clock, Limit: sim.run.Limit})
 			if sim.run.KVEvents {
 				e.Tokens().Follow(true)
 			}
@@ -65,7 +65,7 @@ func (b *balancers) route(f *flight) {
 	}
 	b.schedulers[n].Submit(&req, &f.ticket, func(err error) {
 		if err != nil {
-			b.sim.refuse(err)
+			b.sim.refuse(f, err)
 			return
 		}
 		f.predicted = f.ticket.PredictedTokens

@@ -8,11 +8,13 @@ import (
 
 // A Result is what one replay measured. Times are in the trace's seconds, however it was compressed.
 type Result struct {
-	Rule       string  `json:"rule"`
-	Pace       float64 `json:"pace"`
-	Requests   int     `json:"requests"` // that succeeded; the other figures cover only these
-	Failed     int     `json:"failed"`
-	FirstError string  `json:"first_error,omitempty"`
+	Rule        string  `json:"rule"`
+	Pace        float64 `json:"pace"`
+	Requests    int     `json:"requests"` // that succeeded; the other figures cover only these
+	Failed      int     `json:"failed"`
+	FirstError  string  `json:"first_error,omitempty"`
+	FailedAfter float64 `json:"failed_after_seconds"` // the mean time that a failure took
+	Seconds     float64 `json:"seconds"`              // until the last answer ended
 
 	HitRate float64 `json:"hit_rate"` // cached tokens over prompt tokens
 	TTFTP50 float64 `json:"ttft_p50_seconds"`
@@ -30,7 +32,7 @@ type Result struct {
 type tally struct {
 	ttft                                []float64
 	prompt, cached, gaps, overestimated int
-	decoding                            time.Duration
+	decoding, failing                   time.Duration
 	perEngine                           []int
 	failed                              int
 	firstError                          string
@@ -44,14 +46,16 @@ func (t *tally) add(ttft, decoding time.Duration, promptTokens, cachedTokens, ou
 	t.decoding += decoding
 }
 
-func (t *tally) fail(err error) {
+func (t *tally) fail(err error, after time.Duration) {
+	t.failing += after
 	if t.failed++; t.failed == 1 {
 		t.firstError = err.Error()
 	}
 }
 
-func (t *tally) result(rule string, pace float64) Result {
+func (t *tally) result(rule string, pace float64, took time.Duration) Result {
 	r := Result{Rule: rule, Pace: pace, Requests: len(t.ttft), Failed: t.failed, FirstError: t.firstError, PerEngine: t.perEngine}
+	r.Seconds, r.FailedAfter = took.Seconds(), t.failing.Seconds()/float64(max(t.failed, 1))
 	if len(t.ttft) == 0 {
 		return r
 	}

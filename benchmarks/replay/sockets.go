@@ -104,7 +104,7 @@ func OverSockets(ctx context.Context, trace *Trace, run SocketRun) (Result, erro
 		mu.Lock()
 		defer mu.Unlock()
 		if s.Err != nil {
-			total.fail(s.Err)
+			total.fail(s.Err, s.Total*speedup)
 			return
 		}
 		total.add((late+s.TTFT)*speedup, s.Total-s.TTFT, s.PromptTokens, s.CachedTokens, outputTokens)
@@ -123,10 +123,10 @@ func OverSockets(ctx context.Context, trace *Trace, run SocketRun) (Result, erro
 			sends.Go(func() { send(i, due) })
 		default:
 			mu.Lock()
-			total.fail(fmt.Errorf("%d requests were already open", maxOpenRequests))
+			total.fail(fmt.Errorf("%d requests were already open", maxOpenRequests), 0)
 			mu.Unlock()
 		}
 	}
 	sends.Wait()
-	return total.result(run.URL, run.Pace), ctx.Err()
+	return total.result(run.URL, run.Pace, time.Since(start)*speedup), ctx.Err()
 }

@@ -37,11 +37,13 @@ type Run struct {
 	Pace float64 // how many times faster than recorded the requests arrive
 
 	// The rest concern only the rules that warmpath's own scheduler plays.
-	Balancers int           // each request goes to one at random; they are not told of each other
-	KVEvents  bool          // requests carry token ids, and engines announce their blocks
-	Blind     bool          // engines export no metrics, so load and cache size are not scraped
-	Silent    bool          // requests are not streamed, so the scheduler sees no first token
-	MaxHold   time.Duration // as in scheduler.Options
+	Balancers int  // each request goes to one at random; they are not told of each other
+	KVEvents  bool // requests carry token ids, and engines announce their blocks
+	Blind     bool // engines export no metrics, so load and cache size are not scraped
+	Silent    bool // requests are not streamed, so the scheduler sees no first token
+	Limit     int  // requests in flight on each engine
+	// As in scheduler.Options.
+	MaxHold, QueueTimeout time.Duration
 }
 
 // A flight is a request on its way through the fleet.
@@ -119,7 +121,7 @@ func Virtual(trace *Trace, run Run) Result {
 			r.route(f)
 		}
 	}
-	return sim.tally.result(string(run.Rule), run.Pace)
+	return sim.tally.result(string(run.Rule), run.Pace, sim.clock.now)
 }
 
 func (sim *simulation) send(f *flight, engine int) {
@@ -127,9 +129,9 @@ func (sim *simulation) send(f *flight, engine int) {
 	sim.engines[engine].Submit(sim.clock.now, &f.Request)
 }
 
-func (sim *simulation) refuse(err error) {
+func (sim *simulation) refuse(f *flight, err error) {
 	sim.open--
-	sim.tally.fail(err)
+	sim.tally.fail(err, sim.clock.now-f.arrived)
 }
 
 // report tells the router what the engines have done, which may make it send more.

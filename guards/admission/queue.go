@@ -23,6 +23,9 @@ type Entry[T any] struct {
 // Queued reports whether the entry is in a queue.
 func (e *Entry[T]) Queued() bool { return e.line != nil }
 
+// Last is the entry of a queued entry's flow and priority that would be served last.
+func (e *Entry[T]) Last() *Entry[T] { return e.line.tail }
+
 // A line is the entries of one flow and priority, by rank. It exists only while it has entries.
 type line[T any] struct {
 	head, tail *Entry[T]
@@ -147,7 +150,7 @@ func (q *Queue[T]) Ahead(e *Entry[T]) int {
 	return ahead
 }
 
-// All yields the entries in serving order. The loop may serve or remove the entry that it was given,
+// All yields the entries in serving order. The loop may serve or remove entries that it has been given,
 // but must not otherwise change the queue, or call All.
 func (q *Queue[T]) All(yield func(*Entry[T]) bool) {
 	defer func() { clear(q.cursors[:cap(q.cursors)]) }()

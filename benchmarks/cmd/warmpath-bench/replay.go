@@ -46,6 +46,8 @@ func (f *replayFlags) define() *flag.FlagSet {
 	flags.BoolVar(&f.run.Blind, "no-metrics", false, "virtual time: give warmpath no engine metrics")
 	flags.BoolVar(&f.run.Silent, "no-stream", false, "virtual time: hide first tokens from warmpath")
 	flags.DurationVar(&f.run.MaxHold, "max-hold", 0, "virtual time: warmpath's longest hold; negative turns late binding off")
+	flags.IntVar(&f.run.Limit, "endpoint-limit", 0, "virtual time: warmpath's limit on requests in flight per engine (default none)")
+	flags.DurationVar(&f.run.QueueTimeout, "queue-timeout", 0, "virtual time: warmpath's longest wait for room under that limit")
 	flags.BoolVar(&f.capacity, "capacity", false, "virtual time: from --pace, search for the highest pace that keeps p90 TTFT within --limit")
 	flags.DurationVar(&f.limit, "limit", replay.ReferenceLimitSeconds*time.Second, "the p90 TTFT that defines capacity")
 	flags.StringVar(&f.plot, "plot", "", "with --capacity or --suite, write the capacity plot to this SVG `file`")
