@@ -28,28 +28,58 @@ func (p *pick) matchAll(now time.Duration) {
 	if p.req.DecodeOnly {
 		return
 	}
-	guessBlocks, guessStrides := 0, 0
+	// Most endpoints hold the same part of a prompt, so each search starts from the usual answer.
+	var blocks, strides guess
 	for i, e := range p.req.Candidates {
 		m, version := &p.candidates[i].match, e.version.Load()
 		if p.matched && m.version == version {
 			continue
 		}
-		blocks := e.text.Match(p.req.Chain, guessBlocks)
-		*m = match{version: version, blocks: blocks, tokens: p.req.Chain.Tokens(blocks, p.promptTokens)}
-		guessBlocks = blocks
+		if i == 2 && !p.matched {
+			p.prefetch(p.req.Candidates[i:], blocks.usual, strides.usual)
+		}
+		*m = match{version: version, blocks: e.text.Match(p.req.Chain, blocks.usual)}
+		m.tokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+		blocks.add(m.blocks)
 		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && len(p.req.TokenIDs) >= prefix.StrideTokens {
-			guessStrides = p.matchTokens(e, m, coverage, guessStrides, now)
+			strides.add(p.matchTokens(e, m, coverage, strides.usual, now))
 		}
 	}
 	p.matched = true
 }
 
+// A guess is the lesser of the last two matches, so that one long match doesn't mislead the next search.
+type guess struct {
+	usual, last int
+	started     bool
+}
+
+func (g *guess) add(matched int) {
+	if !g.started {
+		g.last, g.started = matched, true
+	}
+	g.usual, g.last = min(g.last, matched), matched
+}
+
+// prefetch reads the slots that the searches will end at. Each is a miss in the processor's cache, and
+// a tight loop overlaps them where the searches would take them one at a time.
+func (p *pick) prefetch(endpoints []*Endpoint, blocks, strides int) {
+	for _, e := range endpoints {
+		e.text.Prefetch(p.req.Chain, blocks)
+	}
+	if p.tokenChain.Len() > 0 {
+		for _, e := range endpoints {
+			e.tokens.Prefetch(&p.tokenChain, strides)
+		}
+	}
+}
+
 // matchTokens corrects a text match with the engine's own account, and returns the strides on its GPU.
-func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, guess int, now time.Duration) int {
+func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, usual int, now time.Duration) int {
 	if p.tokenChain.Len() == 0 {
 		p.tokenChain.Set(p.req.TokenIDs, p.req.Adapter, p.req.CacheSalt)
 	}
-	gpu, anyTier := e.tokens.Match(&p.tokenChain, guess)
+	gpu, anyTier := e.tokens.Match(&p.tokenChain, usual)
 	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), p.promptTokens)
 
 	// The events refute a text match only if they are complete, and stop clearly short of both the

@@ -50,6 +50,13 @@ func (t *table) find(hash uint64) (*atomic.Uint64, uint64) {
 	return nil, 0
 }
 
+// prefetch brings the bucket of hashes[i], if there is one, into the processor's cache.
+func (t *table) prefetch(hashes []uint64, i int) {
+	if i < len(hashes) {
+		t.bucket(hashes[i])[0].Load()
+	}
+}
+
 // words yields every entry.
 func (t *table) words(yield func(uint64) bool) {
 	for i := range t.buckets {

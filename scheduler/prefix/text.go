@@ -97,6 +97,13 @@ func (x *TextIndex) Match(c *Chain, guess int) int {
 	return x.match(c, guess, x.oldest.Load())
 }
 
+// Prefetch speeds up a Match with the same guess.
+func (x *TextIndex) Prefetch(c *Chain, guess int) {
+	if c != nil {
+		x.table.Load().prefetch(c.hashes, guess)
+	}
+}
+
 // MatchRecent is Match over only the prompts that brought about the last newTokens to the cache.
 func (x *TextIndex) MatchRecent(c *Chain, guess, newTokens int) int {
 	epochs := min(int64(newTokens)*epochsPerCache/x.capacity.Load()+1, int64(x.oldest.Load()))
@@ -146,8 +153,8 @@ func (x *TextIndex) Record(c *Chain, promptTokens int) Reuse {
 	}
 	t, epoch, oldest := x.table.Load(), x.epoch.Load(), x.oldest.Load()
 	// Loads overlap their cache misses; the atomic stores below would take them one at a time.
-	for _, hash := range c.hashes {
-		t.bucket(hash)[0].Load()
+	for i := range c.hashes {
+		t.prefetch(c.hashes, i)
 	}
 
 	var reuse Reuse

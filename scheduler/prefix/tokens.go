@@ -264,6 +264,13 @@ func (x *TokenIndex) missedBlock() {
 	x.coverage.CompareAndSwap(uint32(CoverageComplete), uint32(CoveragePartial))
 }
 
+// Prefetch speeds up a Match with the same guess.
+func (x *TokenIndex) Prefetch(c *TokenChain, guess int) {
+	if t := x.table.Load(); t != nil {
+		t.prefetch(c.hashes, guess)
+	}
+}
+
 // Match returns how many leading strides of c are on the GPU, and how many are in any tier. Any guess
 // at the first is allowed; a right one is faster.
 func (x *TokenIndex) Match(c *TokenChain, guess int) (gpu, anyTier int) {
