@@ -134,8 +134,6 @@ func (r *run) read(g *rig.Generator, pids []int) (reading, error) {
 
 // measure runs the load through k, and observes it for as long as window takes.
 func (r *run) measure(ctx context.Context, c *Case, k *contender, backend *rig.Backend, window func() error) (Round, error) {
-	// vllm-router has the engine tokenize each chat. warmpath would take the made-up ids for a wrong tokenizer.
-	backend.Tokenizes(!isOurs(k.Peer))
 	g, err := rig.StartGenerator(k.addr, backend, r.report.RigCPUs)
 	if err != nil {
 		return Round{}, err

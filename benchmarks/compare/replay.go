@@ -33,10 +33,13 @@ type ReplayResult struct {
 
 // bestForm is the request form in which the peer finds prefixes best.
 func bestForm(peer string) replay.Form {
-	if isOurs(peer) {
-		return replay.FormChat
+	switch peer {
+	case vllmRouter:
+		return replay.FormTokens // given text, it has every engine tokenize it, and gives up after a second
+	case smg:
+		return replay.FormCompletion
 	}
-	return replay.FormCompletion
+	return replay.FormChat
 }
 
 func (r *run) replayTrace(ctx context.Context, c *Case) error {

@@ -59,9 +59,8 @@ type Backend struct {
 	streamHead, streamEnding []byte
 	stampAt                  int
 
-	// The answer to /tokenize, around the one id that differs between requests.
+	// The answer of the render route, around the one id that differs between requests.
 	tokensBefore, tokensAfter []byte
-	tokenizes                 atomic.Bool
 	tokenized                 int
 
 	streams []*backendConn
@@ -80,7 +79,7 @@ type backendConn struct {
 	reply    []byte // set from the head until the body ends
 	streams  bool   // the reply begins a stream
 	event    []byte
-	ownToken []byte // set if the reply is to /tokenize
+	ownToken []byte // set if the reply is from the render route
 }
 
 // StartBackend listens on that many ports.
@@ -110,15 +109,13 @@ func StartBackend(endpoints int, load Load, cpus []int) (*Backend, error) {
 // Close stops the backend.
 func (b *Backend) Close() error { return b.loop.stop() }
 
-// Tokenizes says whether /tokenize is answered. Its ids are made up, but share a prefix as far as the bodies do.
-func (b *Backend) Tokenizes(on bool) { b.tokenizes.Store(on) }
-
+// prepareTokens makes the answer of vLLM's render route, on which vllm-router's affinity depends. The ids are made
+// up, but two requests share as long a prefix of them as of their text.
 func (b *Backend) prepareTokens() {
 	const id = "10000"
 	before, after := len(b.load.Bodies[0].Before)/4, len(b.load.Bodies[0].After)/4
 	tail := strings.Repeat(","+id, after) + "]}"
-	whole := response("200 OK", "application/json", fmt.Sprintf(`{"count":%d,"max_model_len":1048576,"tokens":[%s%s%s`,
-		before+1+after, strings.Repeat(id+",", before), id, tail))
+	whole := response("200 OK", "application/json", fmt.Sprintf(`{"token_ids":[%s%s%s`, strings.Repeat(id+",", before), id, tail))
 	b.tokensBefore, b.tokensAfter = whole[:len(whole)-len(tail)-len(id)], []byte(tail)
 }
 
@@ -211,7 +208,7 @@ func (b *Backend) read(c *backendConn) error {
 func (b *Backend) route(c *backendConn) {
 	generates := bytes.HasSuffix(c.request.Path, []byte("/completions"))
 	c.streams = generates && b.load.Streams > 0
-	if c.ownToken = c.ownToken[:0]; string(c.request.Path) == "/tokenize" && b.tokenizes.Load() {
+	if c.ownToken = c.ownToken[:0]; string(c.request.Path) == "/v1/chat/completions/render" {
 		b.tokenized++
 		c.ownToken = strconv.AppendInt(c.ownToken, int64(10000+b.tokenized%90000), 10)
 	}
