@@ -15,6 +15,7 @@ func commands() []command {
 		{"drain", "Stop new requests to a host or an endpoint", runDrain},
 		{"undrain", "Let requests reach it again", runUndrain},
 		{"upgrade", "Hand the running service to the installed executable", runUpgrade},
+		{"doctor", "Check the kernel, capabilities, limits and CPU pinning", runDoctor},
 
 		// About the program.
 		{"version", "Print the version", runVersion},
