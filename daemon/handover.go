@@ -108,5 +108,10 @@ func (d *Daemon) answerUpgrade(r *http.Request) (any, error) {
 	if err != nil {
 		return nil, admin.Errorf(http.StatusConflict, "upgrade_failed", "%v", err)
 	}
+	// The caller's next request must reach the successor, so the answer waits until this
+	// listener is closed, which is when SetDeadline starts to fail.
+	for d.adminSocket.SetDeadline(time.Time{}) == nil && r.Context().Err() == nil {
+		time.Sleep(time.Millisecond)
+	}
 	return api.Upgraded{PID: pid, PreviousPID: os.Getpid()}, nil
 }

@@ -41,9 +41,11 @@ func (p *Process) Upgrade(ctx context.Context, files map[string][]*os.File) (pid
 	if p.retire != nil {
 		return 0, ErrBusy
 	}
+	p.notifier.send("STATUS=Serving, and starting a successor")
 	defer func() {
 		if err != nil {
 			p.failed.Inc()
+			p.notifier.send("STATUS=Serving; the last upgrade failed: " + firstLine(err)) // the package's postinst reads this
 		}
 	}()
 

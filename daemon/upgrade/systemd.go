@@ -52,8 +52,7 @@ func (p *Process) Reloading() {
 func (p *Process) Reloaded(refusal error) {
 	status := "STATUS=Serving"
 	if refusal != nil {
-		cause, _, _ := strings.Cut(refusal.Error(), "\n")
-		status += fmt.Sprintf(" the previous configuration; the new one was refused: %.500s", cause)
+		status += " the previous configuration; the new one was refused: " + firstLine(refusal)
 	}
 	p.notifier.send(daemon.SdNotifyReady, status)
 }
@@ -80,4 +79,10 @@ func (p *Process) Watchdog(ctx context.Context, alive func()) {
 			p.notifier.send(daemon.SdNotifyWatchdog)
 		}
 	}
+}
+
+// firstLine keeps an error's text from being read as further assignments.
+func firstLine(err error) string {
+	line, _, _ := strings.Cut(err.Error(), "\n")
+	return fmt.Sprintf("%.500s", line)
 }
