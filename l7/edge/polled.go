@@ -35,15 +35,9 @@ var configureNetpoll = sync.OnceValue(func() error {
 	return err
 })
 
-// runTask starts the goroutine on which netpoll calls onRequest. If that completes a request,
-// the same goroutine goes on to serve it, while netpoll is free to call onRequest again.
 func runTask(ctx context.Context, task func()) {
-	go func() {
-		task()
-		if p, ok := ctx.(*polled); ok && p.ready.CompareAndSwap(true, false) {
-			p.owner.serve()
-		}
-	}()
+	p := ctx.(*polled)
+	p.owner.server.runners.start(job{p, task})
 }
 
 // polled is a link that netpoll reads. It is also the connection's context within netpoll.
@@ -51,7 +45,7 @@ type polled struct {
 	context.Context
 	owner *Conn
 	conn  netpoll.Connection
-	// ready is set by onRequest and taken by runTask.
+	// ready is set by onRequest and taken by job.run.
 	ready atomic.Bool
 
 	// reading guards netpoll's input buffer, and socket guards the descriptor. Both are held to

@@ -84,6 +84,7 @@ type Options struct {
 type Server struct {
 	opts    Options
 	workers []*worker
+	runners runners
 	// limits is written by SetLimits.
 	limits atomic.Pointer[Limits]
 	// buffered counts the request bytes held, and is written by every buffer.
@@ -175,6 +176,7 @@ func (s *Server) Shutdown(ctx context.Context, idleGrace time.Duration) error {
 	for _, w := range s.workers {
 		w.close()
 	}
+	s.runners.dismiss(true)
 	s.stopSweeping()
 	s.background.Wait()
 	if len(cut) > 0 {
@@ -193,7 +195,8 @@ func (s *Server) list() []*Conn {
 	return conns
 }
 
-// sweepUntil enforces the read timeouts. One sweep is cheaper than a timer for each request.
+// sweepUntil enforces the read timeouts, for which one sweep is cheaper than a timer for each
+// request, and lets spare goroutines go.
 func (s *Server) sweepUntil(ctx context.Context) {
 	for {
 		l := s.limits.Load()
@@ -202,6 +205,7 @@ func (s *Server) sweepUntil(ctx context.Context) {
 		case <-ctx.Done():
 			return
 		case now := <-time.After(max(period, 10*time.Millisecond)):
+			s.runners.dismiss(false)
 			for _, c := range s.list() {
 				c.expire(now)
 			}
