@@ -84,8 +84,11 @@ func (e *Engine) Received(n int) error {
 	return nil
 }
 
+// Unread reports whether bytes wait for the reader.
+func (e *Engine) Unread() bool { return e.slot.passed.Load() != e.read }
+
 // readable reports whether the reader has something to find: bytes, the end, or an error.
-func (e *Engine) readable() bool { return e.slot.passed.Load() != e.read || e.bell.hungUp.Load() }
+func (e *Engine) readable() bool { return e.Unread() || e.bell.hungUp.Load() }
 
 // Lend lets the kernel send the following events to the client. The caller must have written to
 // the client all that it has read, and that must end with a whole chunk. Until Reclaim succeeds, the

@@ -252,12 +252,10 @@ func (c *Conn) Close() {
 	if secure, ok := c.conn.(*tls.Conn); ok {
 		// A TLS goodbye could wait on an engine that has stopped reading.
 		secure.NetConn().Close()
+	} else if c.kernel != nil {
+		c.closeAttached()
 	} else {
 		c.conn.Close()
-	}
-	if c.kernel != nil {
-		c.kernel.Close()
-		c.kernel = nil
 	}
 	c.dropBuffer()
 }

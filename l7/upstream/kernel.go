@@ -49,6 +49,21 @@ func (c *Conn) repoll(fd int) {
 	c.replacing.Unlock()
 }
 
+// closeAttached closes a connection that is under the relay.
+//
+// A plain socket that closes with bytes unread sends a reset. Here the kernel overlooks those bytes,
+// and an engine that is blocked in a write would stay so for minutes.
+func (c *Conn) closeAttached() {
+	if c.kernel.Unread() {
+		_ = c.socket.Control(func(fd uintptr) {
+			_ = unix.SetsockoptLinger(int(fd), unix.SOL_SOCKET, unix.SO_LINGER, &unix.Linger{Onoff: 1})
+		})
+	}
+	c.conn.Close()
+	c.kernel.Close()
+	c.kernel = nil
+}
+
 // fileConn is a socket as a net.Conn. net.FileConn would need one more descriptor, and could fail.
 type fileConn struct {
 	*os.File
