@@ -36,6 +36,7 @@ type site struct {
 	threads     int
 	connections int // the most that clients open
 	streams     bool
+	speedup     int    // of time, in a replay
 	tokenizer   string // a model folder, or empty
 }
 
@@ -97,6 +98,10 @@ func (s *site) arguments(peer string) ([]string, error) {
 	case vllmRouter:
 		return rust, nil
 	case smg:
+		if s.speedup > 1 {
+			// Its timers shrink with the trace's time, or it would route on loads that are minutes old.
+			rust = append(rust, "--load-monitor-interval", strconv.Itoa(max(1, 10/s.speedup)), "--worker-warmup-secs", strconv.Itoa(60/s.speedup))
+		}
 		return slices.Concat([]string{"launch", "--backend", "vllm", "--history-backend", "none", "--disable-tokenizer-autoload",
 			"--max-concurrent-requests", "0"}, rust), nil
 	}

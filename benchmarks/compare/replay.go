@@ -64,7 +64,7 @@ func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 	if err != nil {
 		return err
 	}
-	var s site
+	s := site{speedup: r.ReplaySpeedup}
 	for _, server := range fleet {
 		defer server.Close()
 		s.endpoints = append(s.endpoints, server.Addr)

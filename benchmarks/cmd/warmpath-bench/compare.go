@@ -49,9 +49,9 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 	flags.StringVar(&opts.PeerDir, "peer-dir", "", "a `folder` to search for peers before $PATH")
 	flags.StringVar(&opts.Tokenizer, "tokenizer", "", "a model `folder` for exact-100k (default the demo's)")
 	trace := flags.String("trace", "", "the `trace` to replay (default $WARMPATH_CORPUS/traces/mooncake-conversation.jsonl)")
-	requests := flags.Int("replay-requests", 2400, "how many of its requests to play; 0 is all")
+	requests := flags.Int("replay-requests", 1200, "how many of its requests to play; 0 is all")
 	flags.Float64Var(&opts.ReplayPace, "replay-pace", 2, "how many times faster than recorded they arrive")
-	flags.IntVar(&opts.ReplaySpeedup, "replay-speedup", 20, "how many times to compress time")
+	flags.IntVar(&opts.ReplaySpeedup, "replay-speedup", 10, "how many times to compress time")
 	flags.Func("replay-form", "one request `form` for every router: chat, message, completion or tokens (default: the best for each)", func(name string) (err error) {
 		opts.ReplayForm, err = replay.ParseForm(name)
 		return err
