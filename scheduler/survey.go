@@ -132,10 +132,31 @@ func (p *pick) surveyMatches() {
 		}
 	}
 	if p.peers > 0 && p.req.SessionKey == "" {
-		p.key = p.req.Candidates[warmest].text.Anchor(p.req.Chain, best.blocks)
+		p.key = p.conversationKey()
 	}
 	// Skipping a crowded home would hide a new conversation from other balancers.
 	p.findHome(p.peers < 0.5 || best.blocks == p.req.Chain.Len())
+}
+
+// conversationKey is the chain's anchor, moved past any prefix that many conversations share. Few-shot
+// examples and agents' boilerplate give them all the same first user message, and so the same home.
+func (p *pick) conversationKey() uint64 {
+	chain, warmest := p.req.Chain, p.req.Candidates[p.warmest]
+	for blocks := min(p.candidates[p.warmest].blocks, chain.Len()-1); blocks >= max(chain.AnchorBlocks(), 1); blocks-- {
+		forks := warmest.text.Forks(chain, blocks)
+		if forks == 0 && blocks != p.candidates[0].blocks && blocks != p.candidates[len(p.candidates)-1].blocks {
+			continue // nothing suggests that prompts part here, so spare the other endpoints' indexes
+		}
+		for i, e := range p.req.Candidates {
+			if i != p.warmest && p.candidates[i].blocks >= blocks {
+				forks += e.text.Forks(chain, blocks)
+			}
+		}
+		if forks > sharedForks {
+			return chain.Hash(blocks)
+		}
+	}
+	return chain.Anchor()
 }
 
 // findHome finds the first open candidate in the rendezvous order of the request's key.

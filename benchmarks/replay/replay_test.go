@@ -116,6 +116,9 @@ func TestVirtualTimeIsDeterministic(t *testing.T) {
 func TestDefaultsHoldOnSyntheticTraffic(t *testing.T) {
 	for _, name := range SyntheticNames() {
 		trace := mustLoad(t, "synthetic:"+name).Head(1000)
+		if name == "hot" { // long enough that copying the prefix to every engine is not the whole tail
+			trace = mustLoad(t, "synthetic:hot").Head(2500)
+		}
 		ours := Virtual(trace, Run{Fleet: Fleet{Chunked: true}})
 		for _, rule := range []Rule{LMetric, Threshold} {
 			other := Virtual(trace, Run{Fleet: Fleet{Chunked: true}, Rule: rule})

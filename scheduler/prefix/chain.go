@@ -63,6 +63,9 @@ func (c *Chain) Bytes() int {
 	return c.bytes
 }
 
+// Hash names the text up to the end of a block.
+func (c *Chain) Hash(block int) uint64 { return c.hashes[block] }
+
 // Sum is a hash of the whole text.
 func (c *Chain) Sum() uint64 {
 	if c.Len() == 0 {

@@ -128,17 +128,6 @@ func (x *TextIndex) Forks(c *Chain, blocks int) int {
 	return int(word & forkMask >> epochBits)
 }
 
-// Anchor is c's anchor, moved past any of its first matched blocks that many conversations share.
-// Few-shot examples and agents' boilerplate give them all the same first user message.
-func (x *TextIndex) Anchor(c *Chain, matched int) uint64 {
-	for blocks := min(matched, c.Len()-1); blocks >= max(c.AnchorBlocks(), 1); blocks-- {
-		if x.Forks(c, blocks) == forkMask>>epochBits {
-			return c.hashes[blocks]
-		}
-	}
-	return c.Anchor()
-}
-
 // A Reuse describes the least recently used part of a prompt that the index had seen before, evicted
 // or not. Whether the engine still had that part tells whether its cache is larger than DepthTokens.
 type Reuse struct {

@@ -81,17 +81,13 @@ func TestGrowingKeepsEntries(t *testing.T) {
 	}
 }
 
-func TestAnchorMovesPastSharedExamples(t *testing.T) {
+func TestForksMarkWherePromptsPart(t *testing.T) {
 	x := NewTextIndex(1 << 20)
-	conversation := func(more ...string) *Chain {
-		return chat(append([]string{"system", "example", "its answer"}, more...)...)
-	}
-	for _, question := range []string{"a", "b", "c", "d"} {
-		x.Record(conversation(question), 100)
-	}
-	anchor := func(c *Chain) uint64 { return x.Anchor(c, x.Match(c, 0)) }
-	if anchor(conversation("a")) == anchor(conversation("new")) || anchor(conversation("a")) != anchor(conversation("a", "answer", "next")) {
-		t.Error("the anchor does not name the conversation")
+	for i, question := range []string{"a", "b", "c", "d", "e"} {
+		c := chat("system", question)
+		if x.Record(c, 100); x.Forks(c, 1) != min(i, 3) || x.Forks(c, 2) != 0 {
+			t.Errorf("after %d prompts: %d and %d forks", i+1, x.Forks(c, 1), x.Forks(c, 2))
+		}
 	}
 }
 
