@@ -147,8 +147,9 @@ func (c *call) metrics() error {
 			x.add("vllm:prefix_cache_hits_total", labels, load.HitTokens)
 			x.add("vllm:prompt_tokens_total", labels, load.QueriedTokens)
 			x.add("vllm:generation_tokens_total", labels, c.process.ranks[i].generated.Load())
+			// vLLM gives each rank the sum of all ranks' blocks.
 			x.add("vllm:cache_config_info", fmt.Sprintf(`block_size="%d",enable_prefix_caching="True",engine="%d",num_gpu_blocks="%d"`,
-				timing.BlockTokens, i, blocks), 1)
+				timing.BlockTokens, i, blocks*len(c.process.ranks)), 1)
 		}
 	}
 	if c.engine.opts.Flavor == VLLM && len(adapters) > 0 {
