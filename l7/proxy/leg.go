@@ -203,7 +203,7 @@ func (l *leg) judge(status int) *fault {
 	l.stopWaiting()
 	route := &l.Target.routes[l.route.Index]
 	switch {
-	case l.route.Is(openai.Extra):
+	case l.route.Is(openai.Extra), status == http.StatusInternalServerError && l.llamaCpp:
 	case suggestsUnserved(status) && !route.proven.Load():
 		if l.followUp {
 			return nil
@@ -213,7 +213,7 @@ func (l *leg) judge(status int) *fault {
 				"route", l.route.Path, "status", status, "for", l.view.Learning.Expiry)
 		}
 		return &fault{kind: faultRoute, target: l.Target, status: status}
-	case status >= 500:
+	case status >= 500 && !l.Target.servesOthers():
 		l.blame(faultStatus, fmt.Errorf("it answered %d", status))
 	}
 	return &fault{kind: faultStatus, target: l.Target, status: status}

@@ -107,6 +107,12 @@ func (t *Target) LastProgress() time.Time {
 	return time.Time{}
 }
 
+// servesOthers reports whether the engine is working on requests besides the caller's. Such an
+// engine's 503 means that it is full, and ejecting it would overload the rest.
+func (t *Target) servesOthers() bool {
+	return t.Inflight() > 1 && time.Since(t.LastProgress()) < 2*time.Second
+}
+
 // tick does a period's upkeep, and reports whether the endpoint has just been found frozen.
 //
 // Silence adds up across requests, so that clients who give up early can't hide a freeze, and

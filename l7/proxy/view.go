@@ -25,6 +25,9 @@ type member struct {
 	obstacles [openai.RouteCount]obstacle
 	// base is the first model that is not an adapter.
 	base string
+	// llamaCpp marks an engine that answers 500 to faults of the client's, such as an image for a
+	// text model. That status then says nothing of the engine.
+	llamaCpp bool
 }
 
 // model is a name that clients can ask for, with the members that list it.
@@ -82,6 +85,7 @@ func newView(s *Snapshot) *view {
 // addModels records a member's offers, and returns its base model's context length.
 func (v *view) addModels(m *member) (contextTokens int) {
 	for _, listed := range m.Models {
+		m.llamaCpp = m.llamaCpp || listed.OwnedBy == "llamacpp"
 		if listed.Parent == "" && m.base == "" {
 			m.base, contextTokens = listed.ID, listed.ContextTokens
 		}
