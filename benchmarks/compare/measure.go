@@ -1,11 +1,13 @@
 package compare
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"time"
 
@@ -90,6 +92,8 @@ func sleep(ctx context.Context, d time.Duration) func() error {
 // errInactive means that the feature under test was not what did the work.
 var errInactive = errors.New("not measured")
 
+var outcomeCounts = regexp.MustCompile(`warmpath_tokenize_total\S* [1-9]\d*`)
+
 // enter starts the peer. One that tokenizes is given time to load its tokenizer and see every conversation.
 func (r *run) enter(ctx context.Context, c *Case, k *contender, backend *rig.Backend) (err error) {
 	s := site{endpoints: backend.Addrs, connections: max(c.load.Connections, c.load.Streams), streams: c.load.Streams > 0}
@@ -150,7 +154,7 @@ func (r *run) measure(ctx context.Context, c *Case, k *contender, backend *rig.B
 }
 
 func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generator, window func() error) (Round, error) {
-	limited, cancel := context.WithTimeout(ctx, 30*time.Second)
+	limited, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	if err := errors.Join(g.AwaitSteady(limited), sleep(ctx, settle)()); err != nil {
 		return Round{}, err
@@ -184,7 +188,8 @@ func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generat
 	}
 	grown := func(prefix string) float64 { return sumSeries(metricsAfter, prefix) - sumSeries(metricsBefore, prefix) }
 	if exact := grown(`warmpath_tokenize_total{outcome="exact"`) / units; c.exact && isOurs(k.Peer) && exact < 0.95 {
-		return Round{}, fmt.Errorf("%w: only %.0f%% of requests had exact tokens", errInactive, 100*exact)
+		return Round{}, fmt.Errorf("%w: only %.0f%% of requests had exact tokens; totals: %s", errInactive, 100*exact,
+			bytes.Join(outcomeCounts.FindAll(metricsAfter, -1), []byte(", ")))
 	}
 	if k.Peer == kernel && grown("warmpath_fastpath_relayed_bytes_total") == 0 {
 		return Round{}, fmt.Errorf("%w: the kernel relayed nothing (it needs CAP_BPF and CAP_NET_ADMIN)", errInactive)

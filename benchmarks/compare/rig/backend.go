@@ -242,24 +242,22 @@ func (b *Backend) stamp(c *backendConn) []byte {
 	return c.event
 }
 
-// tick gives each stream its events: in turn and evenly spaced, or all together once a period.
+// tick gives each stream its events, once all are open: in turn and evenly spaced, or all together once a period.
 func (b *Backend) tick(now time.Duration) (time.Duration, error) {
 	if b.ending.Load() {
 		b.streams = slices.DeleteFunc(b.streams, func(c *backendConn) bool {
 			return c.fd < 0 || !c.blocked && b.loop.send(&c.socket, b.streamEnding) == nil
 		})
 	}
-	if len(b.streams) == 0 {
+	if b.load.Streams == 0 || len(b.streams) < b.load.Streams {
 		b.due = now
 		return now + idleWait, nil
 	}
 	period := time.Duration(float64(time.Second) / b.load.EventRate)
 	b.due = max(b.due, now-period)
 	for b.due <= now {
-		if b.cursor < len(b.streams) {
-			if c := b.streams[b.cursor]; c.fd >= 0 && !c.blocked && b.loop.send(&c.socket, b.stamp(c)) != nil {
-				b.loop.remove(&c.socket)
-			}
+		if c := b.streams[b.cursor]; c.fd >= 0 && !c.blocked && b.loop.send(&c.socket, b.stamp(c)) != nil {
+			b.loop.remove(&c.socket)
 		}
 		b.cursor = (b.cursor + 1) % b.load.Streams
 		if !b.load.Burst {
