@@ -1,0 +1,312 @@
+package e2e
+
+import (
+	"bufio"
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"warmpath/benchmarks/engine"
+	"warmpath/daemon/daemontest"
+)
+
+type (
+	balancer = daemontest.Daemon
+	answer   = daemontest.Answer
+	chat     = daemontest.Chat
+)
+
+const (
+	chatPath = daemontest.ChatPath
+	patience = daemontest.Patience
+
+	// inTurn makes every endpoint get its share of equal requests.
+	inTurn = "policy: round-robin\n"
+	// rareProbes leaves it to requests to find out what has become of an engine.
+	rareProbes = "probes: {interval: 1h, timeout: 20s, models_interval: 1h, metrics_interval: 1h}\n"
+)
+
+var eventually = daemontest.Eventually
+
+// ownAddress is a loopback address that nothing else uses, so that a stopped engine's port stays free.
+func ownAddress() string {
+	return fmt.Sprintf("127.%d.%d.%d:0", 1+rand.IntN(254), rand.IntN(256), 1+rand.IntN(254))
+}
+
+func startEngine(t *testing.T, opts engine.Options) *engine.Server {
+	t.Helper()
+	if opts.Listen == "" {
+		opts.Listen = ownAddress()
+	}
+	return engine.StartFor(t, opts)
+}
+
+func startEngines(t *testing.T, n int, opts engine.Options) []*engine.Server {
+	t.Helper()
+	engines := make([]*engine.Server, n)
+	for i := range engines {
+		engines[i] = startEngine(t, opts)
+	}
+	return engines
+}
+
+func urls(engines ...*engine.Server) []string {
+	var list []string
+	for _, e := range engines {
+		list = append(list, e.URL)
+	}
+	return list
+}
+
+// fronter starts a daemon with a configuration, in front of some URLs.
+type fronter func(t *testing.T, yaml string, endpoints ...string) *balancer
+
+func front(t *testing.T, yaml string, endpoints ...string) *balancer {
+	t.Helper()
+	return daemontest.Start(t, daemontest.Options{YAML: yaml, Endpoints: endpoints, FastPath: "off"})
+}
+
+// onBothPaths runs a test on plain sockets and on steered ones.
+func onBothPaths(t *testing.T, test func(*testing.T, fronter)) {
+	t.Parallel()
+	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
+		test(t, func(t *testing.T, yaml string, endpoints ...string) *balancer {
+			t.Helper()
+			return daemontest.Start(t, daemontest.Options{YAML: yaml, Endpoints: endpoints, FastPath: fastPath})
+		})
+	})
+}
+
+// scripted is an engine whose probes are the simulator's, and whose POSTs go to handle.
+func scripted(t *testing.T, handle http.HandlerFunc) (url string) {
+	simulated := engine.New(engine.Options{Timing: engine.Fast()})
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodPost && r.URL.Path != "/tokenize" {
+			handle(w, r)
+		} else {
+			simulated.ServeHTTP(w, r)
+		}
+	}))
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+// onTheWire is a scripted engine that reads a request, writes its own bytes and closes.
+func onTheWire(t *testing.T, write func(conn net.Conn, r *http.Request)) (url string) {
+	return scripted(t, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(io.Discard, r.Body)
+		if conn, _, err := http.NewResponseController(w).Hijack(); err == nil {
+			defer conn.Close()
+			_ = conn.SetDeadline(time.Now().Add(patience))
+			write(conn, r)
+		}
+	})
+}
+
+const streamHead = "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nConnection: close\r\nTransfer-Encoding: chunked\r\n\r\n"
+
+func chunk(data string) string { return fmt.Sprintf("%x\r\n%s\r\n", len(data), data) }
+
+func event(text string) string {
+	return `data: {"choices":[{"delta":{"content":"` + text + "\"}}]}\n\n"
+}
+
+// say is a chat of one turn, with a short answer.
+func say(text string) chat { return chat{Turns: []string{text}, MaxTokens: 8} }
+
+func streamed(c chat) chat {
+	c.Stream = true
+	return c
+}
+
+func forModel(model string, c chat) chat {
+	c.Model = model
+	return c
+}
+
+// with adds members to a JSON object.
+func with(body, members string) string { return strings.TrimSuffix(body, "}") + "," + members + "}" }
+
+// mustChat sends a chat and checks that the answer is whole and its own.
+func mustChat(t *testing.T, d *balancer, c chat, header ...string) answer {
+	t.Helper()
+	a := d.Chat(c, header...)
+	wantReply(t, a, c)
+	return a
+}
+
+func wantReply(t *testing.T, a answer, c chat) {
+	t.Helper()
+	if want := engine.Reply(c.Turns[len(c.Turns)-1], c.MaxTokens); a.Status != http.StatusOK || a.Err != nil || a.Text() != want {
+		t.Fatalf("got %s, want 200 with %.100q", show(a), want)
+	}
+}
+
+func show(a answer) string { return fmt.Sprintf("%d %.400q (error %v)", a.Status, a.Body, a.Err) }
+
+func wantStatus(t *testing.T, a answer, status int) {
+	t.Helper()
+	if a.Status != status || a.Err != nil {
+		t.Fatalf("got %s, want %d", show(a), status)
+	}
+}
+
+// wantRefusal checks for an error in OpenAI's envelope, whose message holds each of the words.
+func wantRefusal(t *testing.T, a answer, status int, words ...string) {
+	t.Helper()
+	wantStatus(t, a, status)
+	var envelope struct{ Error map[string]any }
+	if !a.Decode(&envelope) || !strings.HasPrefix(a.Header.Get("Content-Type"), "application/json") || a.Header.Get("X-Request-Id") == "" {
+		t.Fatalf("got %s with %v, want JSON and a request id", show(a), a.Header)
+	}
+	for _, key := range []string{"message", "type", "param", "code"} {
+		if _, ok := envelope.Error[key]; !ok {
+			t.Fatalf("the error lacks %q: %s", key, a.Body)
+		}
+	}
+	for _, word := range words {
+		if !strings.Contains(fmt.Sprint(envelope.Error["message"]), word) {
+			t.Fatalf("the message doesn't say %q: %s", word, a.Body)
+		}
+	}
+}
+
+func wantFrom(t *testing.T, a answer, e *engine.Server) {
+	t.Helper()
+	if wantStatus(t, a, http.StatusOK); a.Endpoint() != e.URL {
+		t.Fatalf("%s answered, want %s", a.Endpoint(), e.URL)
+	}
+}
+
+func wantUntouched(t *testing.T, engines ...*engine.Server) {
+	t.Helper()
+	for _, e := range engines {
+		if e.Count() != 0 {
+			t.Fatalf("%s was sent %d requests, the last %s %s", e.URL, e.Count(), e.Last().Method, e.Last().URI)
+		}
+	}
+}
+
+// wantBlameless checks that nothing has been held against an endpoint.
+func wantBlameless(t *testing.T, d *balancer, url string) {
+	t.Helper()
+	if e := d.Endpoint(url); e.State != "healthy" || e.Failures != 0 {
+		t.Fatalf("%s is %s (%s) with %d failures", url, e.State, e.Reason, e.Failures)
+	}
+}
+
+func waitLoad(t *testing.T, d *balancer, url string, load int) {
+	t.Helper()
+	eventually(t, fmt.Sprintf("a load of %d on %s", load, url), func() bool { return d.Endpoint(url).Inflight == load })
+}
+
+// fields reads the members of a JSON object as they were written.
+func fields(t *testing.T, body []byte) map[string]string {
+	t.Helper()
+	var raw map[string]json.RawMessage
+	if err := json.Unmarshal(body, &raw); err != nil {
+		t.Fatalf("%v in %.400s", err, body)
+	}
+	members := map[string]string{}
+	for key, value := range raw {
+		members[key] = string(value)
+	}
+	return members
+}
+
+// pending is a request that runs beside the test.
+type pending struct {
+	leave context.CancelFunc
+	// wait returns the answer, and may be called again.
+	wait func() answer
+}
+
+func begin(t *testing.T, d *balancer, path, body string, header ...string) pending {
+	ctx, cancel := context.WithTimeout(context.Background(), 2*patience)
+	done := make(chan answer, 1)
+	go func() { done <- daemontest.Read(d.Open(ctx, http.MethodPost, d.URL+path, body, header...)) }() //nolint:bodyclose // Read closes it.
+	p := pending{cancel, sync.OnceValue(func() answer { return <-done })}
+	t.Cleanup(func() {
+		p.leave()
+		p.wait()
+	})
+	return p
+}
+
+// wire is a client's connection, for bytes that an HTTP library would not send.
+type wire struct {
+	*net.TCPConn
+	t      *testing.T
+	reader *bufio.Reader
+}
+
+func dial(t *testing.T, d *balancer) *wire {
+	t.Helper()
+	conn, err := net.Dial("tcp", d.Addr)
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { conn.Close() })
+	_ = conn.SetDeadline(time.Now().Add(2 * patience))
+	return &wire{conn.(*net.TCPConn), t, bufio.NewReader(conn)}
+}
+
+const chatLine = "POST " + chatPath + " HTTP/1.1\r\nHost: balancer\r\nContent-Type: application/json\r\n"
+
+// post spells a chat request. Each extra header line comes without its line end.
+func post(body string, lines ...string) string {
+	return chatLine + strings.Join(append(lines, fmt.Sprint("Content-Length: ", len(body))), "\r\n") + "\r\n\r\n" + body
+}
+
+func (w *wire) send(text string) *wire {
+	w.t.Helper()
+	if _, err := io.WriteString(w, text); err != nil {
+		w.t.Fatalf("send: %v", err)
+	}
+	return w
+}
+
+// head reads a response up to its body.
+func (w *wire) head() http.Response {
+	w.t.Helper()
+	response, err := http.ReadResponse(w.reader, nil) //nolint:bodyclose // The connection is closed instead.
+	if err != nil {
+		w.t.Fatalf("read a response: %v", err)
+	}
+	return *response
+}
+
+func (w *wire) answer() answer {
+	return daemontest.Read(http.ReadResponse(w.reader, nil)) //nolint:bodyclose // Read closes it.
+}
+
+// wantClosed checks that the daemon ends the connection without another byte.
+func (w *wire) wantClosed() {
+	w.t.Helper()
+	if rest, err := io.ReadAll(w.reader); len(rest) > 0 || isTimeout(err) {
+		w.t.Fatalf("got %.200q and %v, want the connection closed", rest, err)
+	}
+}
+
+func isTimeout(err error) bool {
+	timeout, ok := err.(net.Error) //nolint:errorlint // A read returns it bare.
+	return ok && timeout.Timeout()
+}
+
+// readExactly checks the next bytes of a body.
+func readExactly(t *testing.T, body io.Reader, want string) {
+	t.Helper()
+	got := make([]byte, len(want))
+	if _, err := io.ReadFull(body, got); err != nil || string(got) != want {
+		t.Fatalf("read %q and %v, want %q", got, err, want)
+	}
+}
