@@ -61,7 +61,8 @@ func (b backend) Endpoints() []api.Endpoint {
 	for i := range endpoints {
 		// Others count by URL, so an engine's first rank stands for all of them.
 		if e := &endpoints[i]; i == 0 || endpoints[i-1].URL != e.URL {
-			e.InflightElsewhere = b.discovery.Elsewhere(e.URL) + b.process.Elsewhere(e.URL)
+			// A predecessor reports through etcd too, so these overlap.
+			e.InflightElsewhere = max(b.discovery.Elsewhere(e.URL), b.process.Elsewhere(e.URL))
 			e.Unconfirmed = b.discovery.Unconfirmed(e.URL)
 		}
 	}
@@ -83,7 +84,8 @@ func (b backend) Status() api.Status {
 		Policy: b.settings.Load().Policy, Ready: true, Queued: b.scheduler.Queued(),
 		FastPath:  api.FastPath{Steering: steering.Active, Relay: b.relay != nil, Reason: steering.Detail},
 		Endpoints: b.Endpoints(), Tokenizers: b.Tokenizers(), Recent: b.recent(),
-		Drained: append([]string{}, slices.Sorted(maps.Keys(b.drained()))...), Discovery: []api.Source{},
+		Drained: append([]string{}, slices.Sorted(maps.Keys(b.drained()))...), Removed: b.store.Load().Removed,
+		Discovery: []api.Source{},
 	}
 	if err := b.Ready(); err != nil {
 		status.Ready, status.Reason = false, err.Error()

@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
+	"golang.org/x/net/netutil"
 
 	"warmpath/bpf"
 	"warmpath/bpf/relay"
@@ -33,6 +34,9 @@ import (
 	"warmpath/scheduler"
 	"warmpath/tokenpool"
 )
+
+// maxAdminConnections keeps the admin listener from using up the descriptors that requests need.
+const maxAdminConnections = 1024
 
 // Options are what a Daemon takes from its process.
 type Options struct {
@@ -210,7 +214,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 	handler.Handle("POST /api/reload", d.answerReload)
 	handler.Handle("POST /api/upgrade", d.answerUpgrade)
 	d.admin = handler.Server(d.logger)
-	var listener net.Listener = d.adminSocket
+	listener := netutil.LimitListener(d.adminSocket, maxAdminConnections)
 	if c.Admin.TLS != nil {
 		listener = tls.NewListener(listener, d.currentTLS(func(s *settings) *tls.Config { return s.adminTLS }))
 	}

@@ -68,36 +68,48 @@ func (d *Daemon) replanFor(ctx context.Context, c *config.Config, wait time.Dura
 	err := d.discovery.Configure(ctx, c.Discovery)
 	if err != nil {
 		c = previous
+	} else {
+		d.warnOfRemoved(c)
+		d.probeNew(ctx, d.plan(c), wait)
 	}
 	d.planning.Lock()
 	defer d.planning.Unlock()
-	d.planned = c
-	for _, url := range d.store.Load().Removed {
-		if c != nil && slices.ContainsFunc(c.Endpoints, func(e config.Endpoint) bool { return e.URL == url }) {
-			d.logger.Warn("a configured endpoint stays out because it was removed through the API; POST /api/endpoints brings it back", "endpoint", url)
+	if d.planned = c; c != nil {
+		d.fleet.Apply(d.plan(c))
+	}
+	return err
+}
+
+func (d *Daemon) warnOfRemoved(c *config.Config) {
+	removed := setOf(d.store.Load().Removed)
+	for _, e := range c.Endpoints {
+		if removed[e.URL] {
+			d.logger.Warn("a configured endpoint stays out because it was removed through the API; POST /api/endpoints brings it back", "endpoint", e.URL)
 		}
 	}
-	d.apply(ctx, wait)
-	return err
 }
 
 // replan follows a change in the stored state or in what discovery says.
 func (d *Daemon) replan() {
 	d.planning.Lock()
 	defer d.planning.Unlock()
-	d.apply(d.life, firstVerdictWait)
+	// Drains wait for nothing, neither for a reload nor for new engines to answer.
+	d.fleet.SetDrained(d.drained())
+	if d.planned != nil {
+		plan := d.plan(d.planned)
+		d.probeNew(d.life, plan, firstVerdictWait)
+		d.fleet.Apply(plan)
+	}
 }
 
-func (d *Daemon) apply(ctx context.Context, wait time.Duration) {
-	if d.planned == nil {
-		d.fleet.SetDrained(d.drained())
-		return
-	}
-	plan := fleet.Plan{Settings: d.planned.ProxySettings(), Probes: d.planned.Probes, Engines: d.specs(d.planned), Drained: d.drained()}
+func (d *Daemon) plan(c *config.Config) fleet.Plan {
+	return fleet.Plan{Settings: c.ProxySettings(), Probes: c.Probes, Engines: d.specs(c), Drained: d.drained()}
+}
+
+func (d *Daemon) probeNew(ctx context.Context, plan fleet.Plan, wait time.Duration) {
 	ctx, cancel := context.WithTimeout(ctx, wait)
 	defer cancel()
 	d.fleet.Prepare(ctx, plan)
-	d.fleet.Apply(plan)
 }
 
 // named lists the endpoints of every source. Of two that name one URL, the first counts.

@@ -80,7 +80,10 @@ func TestMistakesNameLineCauseAndFix(t *testing.T) {
 	f("endpoints:\n  url: a:1", 1, `start each item with "- "`)
 	f("endpoints:\n  - a:1\n  -\n", 3, "the item is empty")
 	f("log: &a\n  <<: *a", 1, "aliases repeat or nest too much")
+	f("policy:\u00a0prefix", 1, "no-break space")
+	f("```yaml\nworkers: 1\n```", 1, "Markdown fence")
 	// Values.
+	f("rules:\n  - pool: default\n    max_tokens:", 3, "has no value")
 	f("timeouts: {idle: 30}", 1, "write 30s for seconds")
 	f("timeouts: {idle: soon}", 1, "like 250ms")
 	f("timeouts: {idle: 0s}", 1, "must be above 0")

@@ -43,6 +43,10 @@ func (d *decoder) decode(n *yaml.Node, v reflect.Value, key, schema string) {
 	defer d.leave()
 	n = unalias(n)
 	if isNull(n) {
+		// An empty section is harmless, but a forgotten value would, say, widen a rule.
+		if n.Value == "" && isScalar(v.Type()) && !strings.HasSuffix(schema, "[]") {
+			d.addf(key, "has no value; fill it in or remove the key")
+		}
 		return
 	}
 	if v.Kind() == reflect.Pointer {
@@ -190,6 +194,13 @@ func unalias(n *yaml.Node) *yaml.Node {
 }
 
 func isNull(n *yaml.Node) bool { return n.Kind == yaml.ScalarNode && n.Tag == "!!null" }
+
+func isScalar(t reflect.Type) bool {
+	if t.Kind() == reflect.Pointer {
+		t = t.Elem()
+	}
+	return !slices.Contains([]reflect.Kind{reflect.Struct, reflect.Map, reflect.Slice, reflect.Interface}, t.Kind())
+}
 
 // describe never quotes the value, which may be a secret in the wrong place.
 func describe(n *yaml.Node) string {

@@ -16,7 +16,7 @@ var (
 	yamlLine    = regexp.MustCompile(`^yaml: (?:line (\d+): )?`)
 	bareIPv6    = regexp.MustCompile(`(^|\s)\[[0-9a-fA-F:.]*\]:\d`)
 	bareStar    = regexp.MustCompile(`[\s\[]\*($|[\s,\].])`)
-	lookalike   = regexp.MustCompile(`^[\s-]*\x{a0}`)
+	lookalike   = regexp.MustCompile(`^[\s-]*(\w+:)?\x{a0}`)
 	tabIndented = regexp.MustCompile(`^ *\t`)
 )
 
@@ -30,7 +30,7 @@ func parseYAML(text string, r *report) *yaml.Node {
 			r.addAt(i+1, "", "this is not UTF-8 text; save the file as UTF-8")
 			return nil
 		case lookalike.MatchString(line):
-			r.addAt(i+1, "", "the indentation has a no-break space, as text pasted from a web page can; use plain spaces")
+			r.addAt(i+1, "", "this line has a no-break space, as text pasted from a web page can; use plain spaces")
 			return nil
 		case strings.TrimSpace(line) == "":
 			// The library takes a tab for indentation even where nothing follows it.
@@ -78,6 +78,8 @@ func explainSyntax(err error, lines []string) (int, string) {
 	switch line := lines[low]; {
 	case tabIndented.MatchString(line):
 		hint = "indent with spaces, not tabs"
+	case strings.HasPrefix(line, "```"):
+		hint = "remove the Markdown fence"
 	case bareIPv6.MatchString(line):
 		hint = `put the IPv6 address in quotes, as in "[::1]:8000"`
 	case bareStar.MatchString(line):

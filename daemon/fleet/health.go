@@ -60,7 +60,7 @@ func (e *engine) meet(v view) (met bool) {
 	e.record(func() {
 		e.note(probeModels, err)
 		// An engine need not list its models: it then takes the declared ones, or any.
-		met = err == nil || probe.Absent(err) || len(e.spec.Models) > 0 && probe.Answered(err)
+		met = err == nil || probe.Absent(err) || len(e.spec.Models) > 0 && probe.Answered(err) && !e.refusesKey(err)
 		if met {
 			e.catalogue, e.routesKnown, e.healthRoutes = catalogue, false, 0
 		} else {
@@ -112,6 +112,9 @@ func (e *engine) judge(err error, asked time.Time) {
 		}
 	}
 }
+
+// refusesKey reports whether every request would be refused too. vLLM's /health takes no key, so it can't tell.
+func (e *engine) refusesKey(err error) bool { return probe.Unauthorized(err) && e.spec.APIKey != nil }
 
 func (e *engine) aliveSince(t time.Time) bool {
 	return e.heard.After(t) || slices.ContainsFunc(e.ranks, func(r *rank) bool { return r.target.LastProgress().After(t) })

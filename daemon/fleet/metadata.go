@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"warmpath/daemon/fleet/probe"
 	"warmpath/scheduler"
 )
 
@@ -20,8 +19,7 @@ func (e *engine) checkModels(v view) {
 		switch {
 		case err == nil:
 			e.catalogue = catalogue
-		case probe.Unauthorized(err) && e.spec.APIKey != nil:
-			// vLLM's /health takes no key, so only this shows that every request would be refused.
+		case e.refusesKey(err):
 			e.met = false
 			e.setHealth(false, err.Error())
 		}

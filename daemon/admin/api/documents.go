@@ -145,7 +145,9 @@ type Status struct {
 	// Queued counts the requests that wait here for an endpoint.
 	Queued int `json:"queued"`
 	// Drained lists the drained URLs, those of absent endpoints too.
-	Drained    []string    `json:"drained"`
+	Drained []string `json:"drained"`
+	// Removed lists the URLs that are kept out although the configuration or discovery named them.
+	Removed    []string    `json:"removed,omitempty"`
 	Discovery  []Source    `json:"discovery"`
 	Tokenizers []Tokenizer `json:"tokenizers"`
 	// Recent lists decisions, newest first.
