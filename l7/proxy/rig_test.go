@@ -26,14 +26,14 @@ func TestMain(m *testing.M) {
 // rig is a proxy behind a real edge, over simulated engines. It has no probes.
 type rig struct {
 	*Proxy
-	t       *testing.T
+	t       testing.TB
 	url     string
 	client  *http.Client
 	engines []*engine.Server
 	members []Member
 }
 
-func newRig(t *testing.T, engines int, settings Settings) *rig {
+func newRig(t testing.TB, engines int, settings Settings) *rig {
 	t.Helper()
 	logger := slog.New(slog.DiscardHandler)
 	r := &rig{t: t, client: &http.Client{Transport: &http.Transport{}}}
