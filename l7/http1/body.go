@@ -17,7 +17,8 @@ const (
 	chunkDataCR
 	chunkDataLF
 	trailerStart
-	trailerLine
+	trailerName
+	trailerValue
 	trailerLF
 	lastLF
 )
@@ -119,12 +120,14 @@ func (b *Body) frame(c byte) *Error {
 		return malformed("the trailers are longer than %d bytes", MaxHeadBytes)
 	case c == '\r' && b.state == trailerStart:
 		b.state = lastLF
-	case c == '\r':
+	case c == '\r' && b.state == trailerValue:
 		b.state = trailerLF
-	case isControl(c) || b.state == trailerStart && !tokenBytes[c]:
-		return malformed("a trailer is not a header line")
+	case b.state == trailerValue && !isControl(c), b.state == trailerName && c == ':':
+		b.state = trailerValue
+	case b.state != trailerValue && tokenBytes[c]:
+		b.state = trailerName
 	default:
-		b.state = trailerLine
+		return malformed("a trailer is not a header line")
 	}
 	return nil
 }

@@ -83,6 +83,7 @@ var refused = map[string]string{
 	"PRI * HTTP/2.0\r\n\r\n":                                                  "version",
 	"GET /\x00 HTTP/1.0\r\n\r\n":                                              "control",
 	chunked + "0x2\r\nhi\r\n0\r\n\r\n":                                        "stray",
+	chunked + "0\r\nPOST /x HTTP/1.1\r\n\r\n":                                 "trailer",
 	chunked + "-2\r\n":                                                        "hexadecimal",
 	chunked + "2\nhi\r\n":                                                     "stray",
 	chunked + "2;\nhi\r\n":                                                    "stray",
