@@ -59,6 +59,13 @@ func (x *exchange) releaseLegs() {
 func (x *exchange) reserve(l *leg) *openai.Error {
 	p := x.plan
 	l.reset(x)
+	if x.route.Is(openai.Stored) && p.owner != nil && p.owner.Target.full() {
+		// A cancellation must not queue behind the work that it would end, so it goes uncounted.
+		l.bind(p.owner)
+		x.record.Attempts++
+		x.record.Endpoint, x.record.Pool, x.record.Affinity = l.Target.ID(), l.Pools[0], scheduler.AffinityNone.String()
+		return nil
+	}
 	err := x.proxy.opts.Scheduler.Acquire(x.ctx, &p.ask, l.ticket)
 	switch {
 	case err == nil:
@@ -76,7 +83,7 @@ func (x *exchange) reserve(l *leg) *openai.Error {
 	r := &x.record
 	r.Queue += l.ticket.Queued
 	r.Endpoint = l.Target.ID()
-	if !p.ask.DecodeOnly {
+	if x.prefill == nil {
 		r.Attempts++
 		r.Pool, r.Affinity, r.PredictedTokens = l.Pools[0], l.ticket.Affinity.String(), l.ticket.PredictedTokens
 		if slices.Contains(l.Pools, p.ask.Pool) {

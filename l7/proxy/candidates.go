@@ -30,7 +30,8 @@ func (x *exchange) narrow() *openai.Error {
 	}
 	if p.owner != nil {
 		p.eligible = append(p.eligible, offer{member: p.owner})
-		p.ask.Pool = p.owner.Pools[0]
+		// Reading or cancelling a response needs no prefill, and waits for nobody else's.
+		p.ask.Pool, p.ask.DecodeOnly = p.owner.Pools[0], x.route.Is(openai.Stored)
 		return nil
 	}
 	for _, o := range p.model.offers {

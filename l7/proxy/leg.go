@@ -28,6 +28,8 @@ type leg struct {
 	streamed bool
 	// followUp is set if the request names a response, so that a 404 says nothing of the route.
 	followUp bool
+	// baseModel is the model asked for, unless that is an adapter, which can go at any moment.
+	baseModel string
 
 	ticket *scheduler.Ticket
 	*member
@@ -51,6 +53,9 @@ func (l *leg) reset(x *exchange) {
 	*l = leg{
 		proxy: x.proxy, view: x.view, ctx: x.ctx, route: x.route, ticket: l.ticket, head: l.head[:0],
 		streamed: x.plan.decoded.Stream, followUp: x.route.Is(openai.Stored) || x.plan.decoded.PreviousResponseID != "",
+	}
+	if x.plan.model.Parent == "" {
+		l.baseModel = x.plan.name
 	}
 }
 
@@ -208,7 +213,9 @@ func (l *leg) judge(status int) *fault {
 		if l.followUp {
 			return nil
 		}
-		if route.failed(status, &l.view.Learning) {
+		// A 404 may be about the model, which one client could misspell on purpose.
+		aboutRoute := status != http.StatusNotFound || l.Mounted == nil && l.lists(l.baseModel)
+		if aboutRoute && route.failed(status, &l.view.Learning) {
 			l.proxy.opts.Logger.Warn("endpoint seems not to serve a route", "endpoint", l.Target.ID(),
 				"route", l.route.Path, "status", status, "for", l.view.Learning.Expiry)
 		}

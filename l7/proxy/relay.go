@@ -40,8 +40,10 @@ type stream struct {
 	// generating is set from the first token on, and betweenEvents while a comment may be added.
 	generating, betweenEvents bool
 	lastWrite                 time.Time
-	finder                    openai.IDFinder
-	loans                     loans
+	// headDue, if set, is when a stream's head goes out without a first event.
+	headDue time.Time
+	finder  openai.IDFinder
+	loans   loans
 }
 
 // relay gives the client the response whose head l has read. It returns a fault only if the
@@ -50,9 +52,12 @@ type stream struct {
 // Each read is written before the next is made, so a slow client slows the engine.
 func (x *exchange) relay(l *leg, data []byte) *fault {
 	s := stream{exchange: x, leg: l, betweenEvents: true}
-	// A stream's head goes out at once. Any other waits for the body, which saves a write and
-	// keeps a retry possible, as does the head of a split, whose prefill may yet fail.
-	flush := s.begin() && x.prefill == nil
+	// The head waits for the body, which saves a write and keeps a retry possible.
+	if s.begin() && len(data) == 0 {
+		s.headDue = time.Now().Add(x.view.Timeouts.StreamHead)
+		s.lastWrite = time.Now()
+		s.arm()
+	}
 	for {
 		out, bad := s.consume(data)
 		switch {
@@ -64,10 +69,9 @@ func (x *exchange) relay(l *leg, data []byte) *fault {
 		case s.framing.Done():
 			s.finish(out)
 			return nil
-		case (len(out) > 0 || flush) && !s.write(out):
+		case len(out) > 0 && !s.write(out):
 			return nil
 		}
-		flush = false
 
 		var err error
 		switch data, err = s.read(); {
@@ -180,6 +184,9 @@ func (s *stream) arm() {
 		return
 	}
 	deadline := s.leg.deadline()
+	if !s.started && !s.headDue.IsZero() && s.headDue.Before(deadline) {
+		deadline = s.headDue
+	}
 	if every := s.view.Timeouts.Heartbeat; every > 0 && s.events {
 		next := s.lastWrite.Add(every)
 		if now := time.Now(); !next.After(now) {
@@ -206,7 +213,13 @@ func (s *stream) read() ([]byte, error) {
 		if !now.Before(s.leg.deadline()) {
 			return nil, err
 		}
-		if every := s.view.Timeouts.Heartbeat; every > 0 && s.events && now.Sub(s.lastWrite) >= every {
+		every := s.view.Timeouts.Heartbeat
+		beatDue := every > 0 && s.events && now.Sub(s.lastWrite) >= every
+		if !s.started && !s.headDue.IsZero() && (beatDue || !now.Before(s.headDue)) {
+			// If a write fails the connection is reset, which interrupts the next read.
+			s.write(nil)
+		}
+		if beatDue {
 			s.beat()
 		}
 		s.arm()
@@ -224,7 +237,6 @@ func (s *stream) beat() {
 	case s.mode == asIs:
 		return
 	}
-	// If this fails the connection is reset, which interrupts the next read.
 	s.wrote(s.client.Write(beat))
 	s.lastWrite = time.Now()
 }

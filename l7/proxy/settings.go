@@ -60,6 +60,10 @@ type Timeouts struct {
 	// anyone, before it is ejected. The requests are given up after twice that.
 	// The default is 2 min.
 	Stall time.Duration
+	// StreamHead is how long a stream's head is held for its first event. Engines send the head
+	// before their prefill, and only while it is held can the request go elsewhere.
+	// The default is 1 s.
+	StreamHead time.Duration
 	// Heartbeat, if set, is the silence after which an event stream gets a comment line.
 	Heartbeat time.Duration
 	// KeepAlive is how long a connection to an engine is kept unused. The default is 3 s,
@@ -95,6 +99,7 @@ func (s Settings) WithDefaults() Settings {
 	t.FirstByte = cmp.Or(t.FirstByte, 30*time.Minute)
 	t.Idle = cmp.Or(t.Idle, 5*time.Minute)
 	t.Stall = cmp.Or(t.Stall, 2*time.Minute)
+	t.StreamHead = cmp.Or(t.StreamHead, time.Second)
 	t.KeepAlive = cmp.Or(t.KeepAlive, 3*time.Second)
 	r.Attempts = cmp.Or(r.Attempts, 3)
 	r.Ratio = cmp.Or(r.Ratio, 0.2)

@@ -149,11 +149,12 @@ func (t *Target) freeze() (newly bool) {
 // wantsTrial reports whether an ejected endpoint should get the next request. A frozen one that
 // still holds requests is being tried already.
 func (t *Target) wantsTrial() bool {
-	if t.breaker.State() != breaker.HalfOpen || t.stalled.Load() && t.waiting.Load() > 0 {
-		return false
-	}
+	return t.breaker.State() == breaker.HalfOpen && (!t.stalled.Load() || t.waiting.Load() == 0) && !t.full()
+}
+
+func (t *Target) full() bool {
 	stats := t.Stats()
-	return stats.Limit == 0 || stats.Inflight < stats.Limit
+	return stats.Limit > 0 && stats.Inflight >= stats.Limit
 }
 
 // Health is what requests have shown of an endpoint.
