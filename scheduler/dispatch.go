@@ -9,6 +9,8 @@ const (
 	minLeadSeconds = 0.005
 	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
 	minHoldTokens = 2048
+	// leadShare is the least lead as a share of a typical prefill.
+	leadShare = 0.1
 	// patiencePerEndpoint bounds, per candidate, how often a waiter lets a free place go to those behind
 	// it because its prompt is cached on another endpoint.
 	patiencePerEndpoint = 4
@@ -25,7 +27,21 @@ func (e *Endpoint) holdFor(now time.Duration) time.Duration {
 	if rate == 0 {
 		return 0
 	}
-	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-max(leadTokens/rate, minLeadSeconds), 0))
+	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-e.prefill.lead(rate), 0))
+}
+
+// lead is the backlog, in seconds, at which the engine is sent more.
+//
+// An engine may be faster with several prompts than with one: it tokenizes one while it prefills
+// another, or is several engines behind one address. Feeding it twice the overlap seen so far lets the
+// overlap grow until the engine is really saturated. A fixed lead would starve it, and then learn the
+// starved rate.
+func (m *prefillModel) lead(rate float64) float64 {
+	lead := max(leadTokens/rate, minLeadSeconds)
+	if tokens, alone := m.alone.get(); tokens > 0 {
+		lead = max(lead, alone*leadShare) + 2*max(alone-tokens/rate, 0)
+	}
+	return lead
 }
 
 // A plan is an endpoint's part in one pass over the waiting room.

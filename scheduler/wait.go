@@ -83,7 +83,8 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	if w.Queued() && !p.anyOpen() {
 		s.finish(w, ErrNoEndpoint, now)
 	}
-	if w.Queued() && p.oversubscribed() && seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
+	if w.Queued() && p.oversubscribed() && r.queue.Ahead(&w.Entry) > 0 &&
+		seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
 		last := w.Last().Value
 		s.finish(last, s.refusal(last, ErrQueueFull), now)
 	}

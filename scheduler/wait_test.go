@@ -130,6 +130,33 @@ func TestNothingIsHeldOnAGuess(t *testing.T) {
 	})
 }
 
+func TestHoldingDoesNotStarveAnEngineThatOverlapsPrefills(t *testing.T) {
+	withFleet(t, 1, Options{MaxHold: time.Hour, QueueTimeout: time.Hour}, func(f *fixture) {
+		f.teach(0, 10_000) // as if it had looked serial
+		const lanes, each = 8, 60
+		busy, start := make(chan struct{}, lanes), time.Now()
+		var wg sync.WaitGroup
+		for client := range 3 * lanes {
+			wg.Go(func() {
+				for i := range each / 3 {
+					var ticket Ticket
+					if err := f.Acquire(context.Background(), f.chat("", words([]int{client, i}, 10_000)), &ticket); err != nil {
+						f.Error(err)
+					}
+					busy <- struct{}{}
+					time.Sleep(time.Second)
+					<-busy
+					ticket.FirstToken()
+					ticket.Release()
+				}
+			})
+		}
+		if wg.Wait(); time.Since(start) > 2*each*time.Second {
+			f.Errorf("%d s of work took %v", each, time.Since(start))
+		}
+	})
+}
+
 func TestNonStreamedPrefillCountsForItsEstimatedTime(t *testing.T) {
 	withFleet(t, 1, Options{}, func(f *fixture) {
 		backlog := func() float64 { return f.Explain(f.fresh(1)).Candidates[0].Costs.Queue }
