@@ -28,7 +28,12 @@ func through(t *testing.T, load Load, change func(*httputil.ReverseProxy)) (*Gen
 		t.Fatal(err)
 	}
 	defer backend.Close()
-	proxy := &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "http", Host: backend.Addrs[0]}) }}
+	proxy := &httputil.ReverseProxy{Rewrite: func(r *httputil.ProxyRequest) {
+		r.SetURL(&url.URL{Scheme: "http", Host: backend.Addrs[0]})
+		// The server closes a body once the response begins, which can be before the transport has seen its end.
+		body, _ := io.ReadAll(r.Out.Body)
+		r.Out.Body = io.NopCloser(bytes.NewReader(body))
+	}}
 	change(proxy)
 	server := httptest.NewServer(proxy)
 	defer server.Close()
