@@ -91,8 +91,11 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 
 	perToken := c.secondsPerToken + p.recomputeWeight*unit
 	if c.crowded {
+		cost.Balance += crowdedTokens * unit
 		// Copying a popular prefix to another engine is paid back by the conversations that follow.
-		cost.Balance += crowdedTokens*unit + float64(c.tokens)*perToken
+		if e.text.Forks(p.req.Chain, c.blocks) >= sharedForks {
+			cost.Balance += float64(c.tokens) * perToken
+		}
 	}
 	if p.owned && c.tokens == p.bestTokens {
 		cost.Affinity -= max(ownerTokens-uncached, 0) * max(unit, c.secondsPerToken)

@@ -47,7 +47,9 @@ func TestDocumentsKeepTheirEngines(t *testing.T) {
 		for question := range 10 {
 			for document := range 40 {
 				if a := f.serve(f.chat(words(document, 2000), words(-1-question, 20))); question > 0 && a.PredictedTokens < 2000 {
-					misses++
+					if misses++; question < 3 {
+						f.Errorf("document %d was taken for a popular one at its question %d", document, question)
+					}
 				}
 			}
 		}

@@ -54,7 +54,7 @@ func TestHoldIsBoundedAndNeverRefuses(t *testing.T) {
 			f.start(f.fresh(5000)) // the queue is full
 			time.Sleep(2*time.Second - 1)
 			f.want(errWaiting, held)
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			f.want(nil, held)
 		})
 	}

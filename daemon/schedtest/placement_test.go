@@ -235,7 +235,9 @@ func TestNativeCallsWithOnePrefixAreCountedAndSpread(t *testing.T) {
 func TestAbortsLeaveNoPhantomLoad(t *testing.T) {
 	engines, urls := startEngines(t, 2, engine.Options{Timing: engine.Fast()})
 	d := daemontest.Start(t, options{Endpoints: urls[:1]})
-	fresh := func(i int) string { return chat{Turns: []string{prose(i, 1000)}, MaxTokens: 1, Stream: i%2 == 0}.JSON() }
+	fresh := func(i int) string {
+		return chat{Turns: []string{prose(i, 1000)}, MaxTokens: 1, Stream: i%2 == 0}.JSON()
+	}
 	hang(t, d, engines[:1], 500, daemontest.ChatPath, fresh)()
 
 	d.Do(http.MethodPost, d.AdminURL+"/api/endpoints", fmt.Sprintf(`{"url":%q}`, urls[1]))
