@@ -39,7 +39,8 @@ type worker struct {
 
 	mu      sync.Mutex
 	stopped bool
-	failing bool
+	// warnedAt is when a failed accept was last logged.
+	warnedAt time.Time
 	// arriving is the connection between Accept and prepare, which netpoll calls in turn.
 	arriving *Conn
 }
@@ -104,10 +105,8 @@ func (w *worker) Accept() (net.Conn, error) {
 	case err != nil:
 		w.pause(err)
 	case w.server.opts.TLS != nil:
-		w.failing = false
 		w.server.serveStream(fd, w.index, peer)
 	default:
-		w.failing = false
 		w.arriving = newConn(w.server, w.index, peer)
 		return accepted{fd: fd, local: w.addr, remote: net.TCPAddrFromAddrPort(peer)}, nil
 	}
@@ -137,10 +136,10 @@ func (w *worker) accept() (fd int, peer netip.AddrPort, err error) {
 // pause leaves waiting connections in the kernel's queue for a moment. The caller holds mu.
 func (w *worker) pause(cause error) {
 	w.server.acceptErrors.Inc()
-	if !w.failing {
+	if time.Since(w.warnedAt) > 10*time.Second {
+		w.warnedAt = time.Now()
 		w.server.opts.Logger.Warn("can't accept connections; retrying", "error", cause)
 	}
-	w.failing = true
 	_ = w.control(unix.EPOLL_CTL_DEL)
 	time.AfterFunc(acceptPause, func() {
 		w.mu.Lock()
