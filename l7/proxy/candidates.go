@@ -108,6 +108,12 @@ func (x *exchange) fitContext() *openai.Error {
 		}
 		certain = certain && (!p.local || !o.Distrusted[x.tokenizerName()])
 	}
+	// llama.cpp takes any output limit, and stops when its context is full.
+	if certain && needed > longest && p.keep(func(o offer) bool {
+		return o.llamaCpp && o.room() == longest && p.ask.PromptTokens < longest
+	}) {
+		return nil
+	}
 	switch {
 	case certain && needed > longest:
 		return openai.Errorf(http.StatusBadRequest, "context_length_exceeded",
