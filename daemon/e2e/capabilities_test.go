@@ -165,3 +165,13 @@ func TestLearningOneInvocationLeavesTheOthers(t *testing.T) {
 	lift()
 	wantReply(t, d.Post("/invocations", say("hi").JSON()), say("hi"))
 }
+
+// An engine that lists no models is sent any name, and its 404 is then about the name.
+func TestWrongModelNameDoesNotDisableARoute(t *testing.T) {
+	t.Parallel()
+	d := front(t, "", startEngine(t, engine.Options{Unmounted: []string{"/v1/models"}}).URL)
+	for range 12 {
+		wantStatus(t, d.Chat(forModel("misspelt", say("hi"))), 404)
+	}
+	mustChat(t, d, say("hi"))
+}

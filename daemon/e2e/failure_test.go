@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"warmpath/benchmarks/engine"
+	"warmpath/daemon/daemontest"
 )
 
 func TestFailureBeforeTheFirstByteIsRetriedElsewhere(t *testing.T) {
@@ -40,6 +41,32 @@ func TestFailureBeforeTheFirstByteIsRetriedElsewhere(t *testing.T) {
 			}
 		})
 	}
+}
+
+// Engines send a stream's head at once, long before its first token.
+func TestEngineThatDiesDuringPrefillIsRetriedUnseen(t *testing.T) {
+	onBothPaths(t, func(t *testing.T, front fronter) {
+		dying, good := startEngine(t, engine.Options{}), startEngine(t, engine.Options{})
+		dying.Inject(engine.Fault{Stall: true})
+		d := front(t, inTurn+"timeouts: {stream_head: 1m}", dying.URL, good.URL)
+		c := streamed(say("hi"))
+		requests := []pending{begin(t, d, chatPath, c.JSON()), begin(t, d, chatPath, c.JSON())}
+		eventually(t, "the engine's head", func() bool { return dying.Last().Status == 200 })
+		dying.Close()
+		for _, request := range requests {
+			wantReply(t, request.wait(), c)
+		}
+	})
+}
+
+func TestHeadOfALongPrefillIsNotHeldForEver(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	lift := e.Inject(engine.Fault{Stall: true})
+	c := streamed(say("hi"))
+	response := dial(t, front(t, "timeouts: {stream_head: 50ms}", e.URL)).send(post(c.JSON())).head()
+	lift()
+	wantReply(t, daemontest.Read(&response, nil), c)
 }
 
 func TestLastAttemptsAnswerReachesTheClient(t *testing.T) {

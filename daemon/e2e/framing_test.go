@@ -46,6 +46,7 @@ func TestAmbiguousFramingIsRefusedAndReachesNoEngine(t *testing.T) {
 		"LF in a chunk extension":  chunkedLine + size + ";a\nb\r\n" + body + "\r\n" + chunk(""),
 		"LF after a chunk":         chunkedLine + size + "\r\n" + body + "\n" + chunk(""),
 		"LF in the trailers":       chunkedLine + chunk(body) + "0\r\n\n",
+		"a request for a trailer":  chunkedLine + chunk(body) + "0\r\n",
 		"a space in the path":      strings.Replace(post(body), chatPath, chatPath+"?a b", 1),
 		"a CR in the query":        strings.Replace(post(body), chatPath, chatPath+"?a\rX:1", 1),
 	}

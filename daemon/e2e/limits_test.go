@@ -175,3 +175,10 @@ func TestSlowAndSilentClientsTimeOut(t *testing.T) {
 		wantUntouched(t, e)
 	})
 }
+
+// The configuration accepts a total that equals the largest body, so that body must then fit.
+func TestLargestBodyFitsTheSmallestTotal(t *testing.T) {
+	t.Parallel()
+	d := front(t, "limits: {body_bytes: 3000000, buffered_bytes: 3000000}", startEngine(t, engine.Options{}).URL)
+	wantReply(t, d.Post(chatPath, withImage(3_000_000-len(withImage(0)))), say("hi"))
+}

@@ -146,3 +146,15 @@ func TestResponsesChainStaysOnOneSideOfACanary(t *testing.T) {
 		}
 	}
 }
+
+// A cancel is what frees a full engine, so it must not queue behind the work that it would end.
+func TestCancelReachesAnOwnerThatIsAtItsLimit(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	d := front(t, "endpoint_defaults: {max_requests: 1}\nqueue: {timeout: 2s}", e.URL)
+	id, _ := respond(t, d, "demo", "hi", "", false)
+	e.Inject(engine.Fault{Path: chatPath, Hang: true})
+	begin(t, d, chatPath, say("fills the engine").JSON())
+	waitLoad(t, d, e.URL, 1)
+	wantFrom(t, d.Post("/v1/responses/"+id+"/cancel", ""), e)
+}

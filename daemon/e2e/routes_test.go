@@ -319,3 +319,16 @@ func TestOneSettingHidesTheRoutingHeaders(t *testing.T) {
 		}
 	}
 }
+
+func TestQuestionsAboutOneDocumentFindItsCache(t *testing.T) {
+	t.Parallel()
+	d := front(t, rareProbes, urls(startEngines(t, 4, engine.Options{})...)...)
+	for document := range 8 {
+		text := strings.Repeat(fmt.Sprintf("Document %d. ", document), 4000)
+		first := mustChat(t, d, say(text+"Who wrote it?"))
+		second := say(text + "When?")
+		if a := mustChat(t, d, second); a.Endpoint() != first.Endpoint() {
+			t.Errorf("on an idle fleet, the second question about document %d went to a cold engine", document)
+		}
+	}
+}

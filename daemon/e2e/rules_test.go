@@ -48,6 +48,9 @@ func TestRulesCountPromptPlusOutputTokens(t *testing.T) {
 	wantAlways(t, d, small, completionsPath, `{"model":"demo","prompt":[1,2,3],"max_tokens":997}`)
 	wantAlways(t, d, large, completionsPath, `{"model":"demo","prompt":[1,2,3],"max_tokens":998}`)
 	wantAlways(t, d, large, chatPath, with(chat{Turns: []string{"hi"}}.JSON(), `"max_completion_tokens":1000`))
+	// The engines take both of these for the number.
+	wantAlways(t, d, large, completionsPath, `{"model":"demo","prompt":[1,2,3],"max_tokens":998.0}`)
+	wantAlways(t, d, large, completionsPath, `{"model":"demo","prompt":[1,2,3],"max_tokens":"998"}`)
 	before := small.Count() + large.Count()
 	wantRefusal(t, d.Post(completionsPath, sized(3991, 10)), 400, "split the document first")
 	if small.Count()+large.Count() != before {
