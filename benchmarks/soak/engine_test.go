@@ -1,0 +1,85 @@
+//go:build soak
+
+package soak
+
+import (
+	"bufio"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+)
+
+// engineProcess is a simulated engine in a process of its own, which signals can kill and stop.
+type engineProcess struct {
+	url, dir string
+	args     []string
+	command  *exec.Cmd
+}
+
+func startEngine(t *testing.T, args ...string) *engineProcess {
+	// On an address of its own, its port stays free while it is dead.
+	e := &engineProcess{dir: t.TempDir(), url: fmt.Sprintf("http://127.%d.%d.1:0", 1+rand.IntN(254), rand.IntN(256))}
+	e.args = append([]string{filepath.Join(filepath.Dir(program(t)), "warmpath-bench"), "engine",
+		"--prefill-rate", "500000", "--cache-tokens", "100000",
+		"--events-bind", "ipc://" + filepath.Join(e.dir, "events"), "--events-replay", "ipc://" + filepath.Join(e.dir, "replay")}, args...)
+	t.Cleanup(e.kill)
+	if err := e.start(); err != nil {
+		t.Fatal(err)
+	}
+	return e
+}
+
+func (e *engineProcess) start() error {
+	os.Remove(filepath.Join(e.dir, "events"))
+	os.Remove(filepath.Join(e.dir, "replay"))
+	command := exec.Command(e.args[0], append(e.args[1:], "--listen", strings.TrimPrefix(e.url, "http://"))...)
+	command.Stderr, command.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
+	out, err := command.StdoutPipe()
+	if err != nil {
+		return err
+	}
+	if err := command.Start(); err != nil {
+		return err
+	}
+	e.command = command
+	line, err := bufio.NewReader(out).ReadString('\n')
+	if err != nil {
+		return fmt.Errorf("the engine did not start: %w", err)
+	}
+	if url := strings.TrimSpace(line); url != e.url {
+		e.url = url
+	}
+	return nil
+}
+
+func (e *engineProcess) kill() {
+	if e.command != nil {
+		_ = e.command.Process.Kill()
+		_ = e.command.Wait()
+		e.command = nil
+	}
+}
+
+// control calls the simulation's own routes.
+func (e *engineProcess) control(method, body string) error {
+	request, err := http.NewRequest(method, e.url+"/sim/faults", strings.NewReader(body))
+	if err != nil {
+		return err
+	}
+	request.Close = true
+	response, err := http.DefaultClient.Do(request)
+	if err != nil {
+		return err
+	}
+	defer response.Body.Close()
+	if response.StatusCode != http.StatusOK {
+		return fmt.Errorf("the engine answered %s to the fault %s", response.Status, body)
+	}
+	return nil
+}
