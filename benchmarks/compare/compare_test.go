@@ -58,6 +58,18 @@ func TestTargetsComeFromRatiosWithinRounds(t *testing.T) {
 	}
 }
 
+func TestOtherWorkVoidsWholeSystemTargets(t *testing.T) {
+	r := sampleReport()
+	for i := range r.Cases {
+		r.Cases[i].Background = 0.5
+	}
+	for i, target := range r.judge() {
+		if void := strings.Contains(target.What, "added"); (target.Measured == nil) != (void || r.Targets[i].Measured == nil) {
+			t.Errorf("%+v", target)
+		}
+	}
+}
+
 func TestPlotIsWellFormed(t *testing.T) {
 	var svg struct {
 		Bars []struct {

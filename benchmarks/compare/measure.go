@@ -47,6 +47,11 @@ func (r *run) measureCase(ctx context.Context, c *Case) error {
 		}
 	}
 	for round := range r.Rounds {
+		busy, err := r.busyShare(sleep(ctx, settle))
+		if err != nil {
+			return err
+		}
+		result.Background = max(result.Background, busy)
 		// The order turns, so that no peer always follows the same one.
 		for i := range contenders {
 			if k := contenders[(i+round)%len(contenders)]; k.Error == "" {
@@ -121,6 +126,15 @@ func (r *run) profile(ctx context.Context, c *Case, k *contender) error {
 		return err
 	}
 	return os.WriteFile(filepath.Join(r.ProfileDir, c.Name+"."+k.Peer+".pprof"), profile, 0o644)
+}
+
+// busyShare returns how much of the CPUs was in use, by anyone, during work.
+func (r *run) busyShare(work func() error) (float64, error) {
+	start := time.Now()
+	before, errBefore := idleTime(r.cpus)
+	err := work()
+	after, errAfter := idleTime(r.cpus)
+	return 1 - (after-before).Seconds()/time.Since(start).Seconds()/float64(len(r.cpus)), errors.Join(errBefore, err, errAfter)
 }
 
 // reading is the counters at one moment.

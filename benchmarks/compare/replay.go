@@ -3,7 +3,6 @@ package compare
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"io"
 	"text/tabwriter"
@@ -78,12 +77,11 @@ func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 	if err := sleep(ctx, time.Second)(); err != nil {
 		return err
 	}
-	start := time.Now()
-	idleBefore, errBefore := idleTime(r.cpus)
-	result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
-	idleAfter, errAfter := idleTime(r.cpus)
-	result.Busy = 1 - (idleAfter-idleBefore).Seconds()/time.Since(start).Seconds()/float64(len(r.cpus))
-	return errors.Join(errBefore, err, errAfter)
+	result.Busy, err = r.busyShare(func() (err error) {
+		result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
+		return err
+	})
+	return err
 }
 
 func (r *Replay) print(w io.Writer) {

@@ -29,13 +29,18 @@ type Report struct {
 
 // CaseResult holds one case's results, the one with no proxy first.
 type CaseResult struct {
-	Name      string    `json:"name"`
-	About     string    `json:"about"`
-	Unit      string    `json:"unit"` // what CPU is counted per
-	Streams   int       `json:"streams,omitempty"`
-	Saturated bool      `json:"saturated"` // the rate is the peak, and latency only shows the queue
-	Results   []*Result `json:"results"`
+	Name      string `json:"name"`
+	About     string `json:"about"`
+	Unit      string `json:"unit"` // what CPU is counted per
+	Streams   int    `json:"streams,omitempty"`
+	Saturated bool   `json:"saturated"` // the rate is the peak, and latency only shows the queue
+	// Background is the largest share of the CPUs that was in use, with no load, before a round.
+	Background float64   `json:"background"`
+	Results    []*Result `json:"results"`
 }
+
+// disturbed reports whether other work was enough to void whole-system CPU and latency.
+func (c *CaseResult) disturbed() bool { return c.Background > 0.25 }
 
 // Result is one peer's rounds in one case, or why it has none.
 type Result struct {
@@ -192,6 +197,9 @@ func (r *Report) Print(w io.Writer) {
 
 func (c *CaseResult) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%s: %s (per %s)\n", c.Name, c.About, c.Unit)
+	if c.disturbed() {
+		fmt.Fprintf(w, "Other work took up to %.0f%% of the CPUs: system CPU, latency and rate mean little.\n", 100*c.Background)
+	}
 	shown := slices.DeleteFunc(figures(), func(f figure) bool {
 		return !slices.ContainsFunc(c.Results, func(r *Result) bool { _, has := r.Summary[f.key]; return has })
 	})

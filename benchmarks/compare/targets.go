@@ -31,7 +31,7 @@ func ratios(ours, theirs []float64) []float64 {
 
 func (r *Report) series(name, peer, key string) []float64 {
 	at := slices.IndexFunc(r.Cases, func(c CaseResult) bool { return c.Name == name })
-	if at < 0 {
+	if at < 0 || r.Cases[at].disturbed() && (key == systemCPU || key == addedP50) {
 		return nil
 	}
 	return r.Cases[at].series(peer, key)
