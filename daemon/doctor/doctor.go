@@ -80,8 +80,8 @@ func (s Subject) kernel() Finding {
 	switch {
 	case err != nil:
 		return unknown("kernel", err)
-	case major < 5 || major == 5 && minor < 14:
-		return s.withoutFastPath("kernel", "Linux "+release+" predates listener migration", "use Linux 5.14 or later")
+	case major < 5 || major == 5 && minor < 17:
+		return s.withoutFastPath("kernel", "Linux "+release+" predates what the kernel programs use", "use Linux 5.17 or later")
 	}
 	return Finding{"kernel", OK, "Linux " + release, ""}
 }

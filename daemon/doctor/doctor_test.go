@@ -35,8 +35,8 @@ func TestFindings(t *testing.T) {
 	}
 	const unprivileged = "CapEff:\t0000000000001000\nCpus_allowed_list:\t0\n"
 	f(Subject{TokenizerCPUs: []int{8, 3}}, "none", "", OK, "")
-	f(Subject{}, "sys/kernel/osrelease", "5.4.0", Warning, "predates")
-	f(Subject{}, "sys/kernel/osrelease", "5.14.0-427.el9", OK, "")
+	f(Subject{}, "sys/kernel/osrelease", "5.15.0", Warning, "predates")
+	f(Subject{}, "sys/kernel/osrelease", "5.17.0-1-generic", OK, "")
 	f(Subject{}, "7/status", unprivileged, Warning, "lacks CAP_BPF;")
 	f(Subject{FastPath: "on"}, "7/status", unprivileged, Failure, "will not start")
 	f(Subject{FastPath: "off"}, "7/status", unprivileged, OK, "")

@@ -97,6 +97,11 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} found a damaged state file. Check its drains and added endpoints."
+      - alert: WarmpathPanicked
+        expr: increase(warmpath_panics_total[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "A request on {{ $labels.instance }} met a bug. The journal has the stack."
       - alert: WarmpathDescriptorsLow
         expr: process_open_fds{job="warmpath"} / process_max_fds{job="warmpath"} > 0.8
         for: 5m

@@ -52,8 +52,8 @@ function fill(id, items, columns, whenEmpty) {
 }
 
 const tones = new Map([
-  ["healthy", "good"], ["ready", "good"], ["draining", "wary"], ["drained", "wary"],
-  ["loading", "wary"], ["stale", "wary"], ["unhealthy", "bad"], ["failed", "bad"],
+  ["healthy", "good"], ["available", "good"], ["draining", "wary"], ["drained", "wary"],
+  ["loading", "wary"], ["unhealthy", "bad"], ["missing", "bad"], ["invalid", "bad"],
 ]);
 
 function showSummary(status, endpoints) {

@@ -52,7 +52,7 @@ func TestPage(t *testing.T) {
 			Load: &api.Load{Running: 15, Waiting: 2, KVUsage: 0.31}, TTFT: &api.Latency{P50Millis: 41, P90Millis: 1300},
 			Tokenizers: map[string]api.Agreement{name: {Verdict: api.VerdictDiffers, Detail: name}},
 		}},
-		Tokenizers: []api.Tokenizer{{Model: name, State: "ready", Reason: name, Revision: name, Outcomes: map[string]uint64{"exact": 7}}},
+		Tokenizers: []api.Tokenizer{{Model: name, State: "available", Reason: name, Revision: name, Outcomes: map[string]uint64{"exact": 7}}},
 		Discovery:  []api.Source{{Kind: "dns", Name: name, Error: name}},
 		Recent:     []api.Decision{{Time: time.Now(), RequestID: name, Model: name, Endpoint: name, PromptTokens: 2000, CachedTokens: &cached, Status: 200}},
 	}

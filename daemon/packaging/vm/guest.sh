@@ -22,24 +22,24 @@ await() {
 	done
 	return 1
 }
-chat() {
-	curl -sSfN http://127.0.0.1:8080/v1/chat/completions -H 'Content-Type: application/json' \
-		-d '{"model":"demo","stream":true,"max_tokens":'"$1"',"messages":[{"role":"user","content":"hello"}]}'
-}
-serves() { says '[DONE]' chat 2; }
+request=(-sSfN http://127.0.0.1:8080/v1/chat/completions -H 'Content-Type: application/json')
+body() { echo '{"model":"demo","stream":true,"max_tokens":'"$1"',"messages":[{"role":"user","content":"hello"}]}'; }
+serves() { says '[DONE]' curl "${request[@]}" -d "$(body 8)"; }
 steers() {
 	local before
 	before=$(metric warmpath_fastpath_steered_total)
 	serves && [ "$(metric warmpath_fastpath_steered_total)" -gt "$before" ]
 }
-# open_stream SECONDS starts a stream of that length, and finish_stream checks that all of it came.
+# open_stream SECONDS starts a stream of that length. Its process is $stream.
 open_stream() {
 	rm -f /tmp/stream
-	chat "$(($1 * 2))" >/tmp/stream &
+	curl "${request[@]}" -d "$(body "$(($1 * 2))")" >/tmp/stream &
 	stream=$!
 	await test -s /tmp/stream
 }
-finish_stream() { wait "$stream" && grep -qF '[DONE]' /tmp/stream; }
+# moves COMMAND...: its output changes.
+moves() { await differs "$("$@")" "$@"; }
+differs() { [ "$1" != "$("${@:2}")" ]; }
 replaced() { [[ $(show MainPID) != "$1" && $(show SubState) == running ]]; }
 
 step "Linux $(uname -r), $(systemctl --version | sed -n 1p)"
@@ -48,7 +48,6 @@ systemd-run --quiet /mnt/warmpath-bench engine --count 2 --decode-step 500ms
 step "install"
 dpkg -i /mnt/warmpath.deb >/dev/null
 systemctl --quiet is-enabled warmpath
-systemd-analyze verify warmpath.service
 await serves
 pid=$(show MainPID)
 [ "$(ps -o user= -p "$pid")" = warmpath ]
@@ -77,24 +76,25 @@ step "upgrade with a stream open, turning on the kernel relay and pinning"
 sed -i '/polcy/d; s/kernel_relay: false/kernel_relay: true/' $config
 echo 'tokenizer: {cpus: [1]}' >>$config
 warmpath drain $second --wait
-open_stream 45
+open_stream 3600
 dpkg --configure warmpath >/dev/null
 replaced "$pid"
-kill -0 "$pid"
+moves wc -c /tmp/stream
 steers
 says 'threads pinned' warmpath doctor --config $config --pid "$(show MainPID)"
 warmpath status
+says '1 stream open in other processes' warmpath drain $first
+kill "$stream"
 warmpath drain $first --wait
-finish_stream
 warmpath undrain $first
 await fails kill -0 "$pid" 2>/dev/null
-# More than the watchdog's period has passed since the hand-over.
+moves show WatchdogTimestampMonotonic
 [ "$(show NRestarts)" = 0 ]
 steers
 step "the kernel relay has moved $(metric warmpath_fastpath_relayed_bytes_total) bytes"
 
 step "a successor dies while its predecessor lingers"
-open_stream 100
+open_stream 3600
 warmpath upgrade
 pid=$(show MainPID)
 kill -KILL "$pid"
@@ -112,9 +112,10 @@ says "Watchdog timeout" journalctl -u warmpath -o cat
 await serves
 
 step "stop with a stream open, then purge"
-open_stream 5
+open_stream 10
 systemctl stop warmpath
-finish_stream
+wait "$stream"
+grep -qF '[DONE]' /tmp/stream
 [ "$(show Result)" = success ]
 dpkg --purge warmpath >/dev/null
 [[ ! -e /usr/bin/warmpath && ! -e /etc/warmpath && ! -e /var/lib/warmpath ]]

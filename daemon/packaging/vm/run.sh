@@ -12,7 +12,7 @@ trap 'rm -rf "$work"' EXIT
 mkdir "$work/payload"
 cp "$1" "$work/payload/warmpath.deb"
 cp "$2" "$here/guest.sh" "$work/payload"
-mke2fs -q -t ext2 -d "$work/payload" "$work/payload.img" 300M
+mke2fs -q -t ext2 -d "$work/payload" "$work/payload.img" 300M >/dev/null
 
 timeout --foreground 30m qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot \
 	-kernel "$image/vmlinuz" -initrd "$image/initrd.img" -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1 systemd.show_status=0' \
