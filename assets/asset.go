@@ -3,6 +3,7 @@ package assets
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -55,6 +56,8 @@ type Asset struct {
 	ToolTemplate  string            // for requests with tools, if the model has one
 	SpecialTokens map[string]string // such as bos_token
 	AddedTokens   []AddedToken      // in the order of their ids
+	// PreTokenizer, if set, is what transformers uses instead of the file's normalizer and pre-tokenizer.
+	PreTokenizer json.RawMessage
 }
 
 // Pin is the revision and the fingerprint that an asset must have. An empty field allows any.

@@ -19,10 +19,11 @@ const (
 	toolTemplateFile  = "additional_chat_templates/tool_use.jinja"
 	// processorFile is where older multimodal models keep their template.
 	processorFile = "chat_template.json"
+	modelFile     = "config.json"
 )
 
 // usedFiles are the files of a model folder that bear on token ids.
-var usedFiles = []string{tokenizerFile, configFile, specialTokensFile, templateFile, toolTemplateFile, processorFile}
+var usedFiles = []string{tokenizerFile, configFile, specialTokensFile, templateFile, toolTemplateFile, processorFile, modelFile}
 
 // AddedToken is a token that tokenizer_config.json adds to the vocabulary.
 type AddedToken struct {
@@ -41,13 +42,14 @@ func Parse(files map[string][]byte) (*Asset, error) {
 		TokenizerJSON: trimBOM(files[tokenizerFile]),
 		SpecialTokens: map[string]string{},
 	}
-	var tokenizer struct{ Model *struct{} }
+	var tokenizer struct{ Model *tokenizerModel }
 	if err := json.Unmarshal(asset.TokenizerJSON, &tokenizer); err != nil {
 		return nil, fmt.Errorf("%s: %w", tokenizerFile, err)
 	}
 	if tokenizer.Model == nil {
 		return nil, fmt.Errorf("%s has no model", tokenizerFile)
 	}
+	asset.PreTokenizer = rebuiltPreTokenizer(files, *tokenizer.Model)
 	// Each file overrides those before it.
 	for _, name := range []string{specialTokensFile, configFile, processorFile} {
 		if content, ok := files[name]; ok {
@@ -71,6 +73,44 @@ func Parse(files map[string][]byte) (*Asset, error) {
 		}
 	}
 	return asset, nil
+}
+
+type tokenizerModel struct {
+	ByteFallback bool `json:"byte_fallback"`
+}
+
+// rebuiltPreTokenizer follows transformers 5, which ignores the pipeline in tokenizer.json for
+// some tokenizer classes. Whether it does depends on the kind of model, so only the kinds for
+// which that is certain are handled here. The probes catch the rest.
+func rebuiltPreTokenizer(files map[string][]byte, model tokenizerModel) json.RawMessage {
+	var config struct {
+		Class          string `json:"tokenizer_class"`
+		ModelType      string `json:"model_type"`
+		Legacy         bool   `json:"legacy"`
+		AddPrefixSpace *bool  `json:"add_prefix_space"`
+	}
+	for _, name := range []string{modelFile, configFile} {
+		if content, ok := files[name]; ok && json.Unmarshal(trimBOM(content), &config) != nil {
+			return nil
+		}
+	}
+	if !slices.Contains([]string{"", "llama", "gpt2"}, config.ModelType) {
+		return nil
+	}
+	switch class := strings.TrimSuffix(config.Class, "Fast"); {
+	case class == "GPT2Tokenizer":
+		const byteLevel = `{"type":"ByteLevel","add_prefix_space":%t,"trim_offsets":true,"use_regex":true}`
+		return fmt.Appendf(nil, byteLevel, config.AddPrefixSpace != nil && *config.AddPrefixSpace)
+	case class == "LlamaTokenizer" && model.ByteFallback:
+		scheme := "first"
+		if config.AddPrefixSpace != nil && !*config.AddPrefixSpace {
+			scheme = "never"
+		} else if config.Legacy {
+			scheme = "always"
+		}
+		return fmt.Appendf(nil, `{"type":"Metaspace","replacement":"▁","prepend_scheme":%q,"split":false}`, scheme)
+	}
+	return nil
 }
 
 func (a *Asset) readConfig(content []byte) error {

@@ -152,8 +152,9 @@ func checkName(what, name string) error {
 }
 
 // Seal sums the folder's files into m, and writes m as its manifest. An empty id is the folder's
-// name. An empty revision is the snapshot's, or else the start of the fingerprint.
-func (f Folder) Seal(m Manifest) (*Asset, error) {
+// name. An empty revision is the snapshot's, or else the start of the fingerprint. Nothing is
+// written if one of the checks refuses the asset.
+func (f Folder) Seal(m Manifest, checks ...func(*Asset) error) (*Asset, error) {
 	files, err := f.readUsedFiles()
 	if err != nil {
 		return nil, err
@@ -161,6 +162,11 @@ func (f Folder) Seal(m Manifest) (*Asset, error) {
 	asset, err := Parse(files)
 	if err != nil {
 		return nil, err
+	}
+	for _, check := range checks {
+		if err := check(asset); err != nil {
+			return nil, err
+		}
 	}
 	id, revision := f.identity()
 	if m.ID == "" {

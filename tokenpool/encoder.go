@@ -84,7 +84,7 @@ func newEncoder(asset *assets.Asset, options native.RendererOptions, cache *slic
 	for _, token := range asset.AddedTokens {
 		added = append(added, native.AddedToken(token))
 	}
-	tokenizer, err := native.NewTokenizer(asset.TokenizerJSON, added)
+	tokenizer, err := native.NewTokenizer(asset.TokenizerJSON, native.TokenizerOptions{AddedTokens: added, PreTokenizer: asset.PreTokenizer})
 	if err != nil {
 		renderer.Close()
 		return nil, fmt.Errorf("tokenizer.json: %w", err)

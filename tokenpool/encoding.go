@@ -104,14 +104,13 @@ type progress struct {
 	prefix []uint32
 	// tokens were counted in doneBytes of text, and restBytes are still to do.
 	tokens, doneBytes, restBytes int
-	media                        int
 }
 
 func (e *encoding) progress() progress {
-	p := progress{tokens: len(e.ids), doneBytes: e.offset, restBytes: len(e.prompt.Text) - e.offset, media: e.prompt.Media}
+	p := progress{tokens: len(e.ids), doneBytes: e.offset, restBytes: len(e.prompt.Text) - e.offset}
 	switch {
-	case p.media > 0 && e.prompt.KeepTokens >= 0:
-	case p.media > 0:
+	case e.prompt.Media > 0 && e.prompt.KeepTokens >= 0:
+	case e.prompt.Media > 0:
 		p.prefix = e.ids[:e.beforeMedia]
 	case len(e.ends) > 0:
 		p.prefix = e.ids[:e.ends[0]]

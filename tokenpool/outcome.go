@@ -57,8 +57,6 @@ func outcomeOf(err error) Outcome {
 
 const (
 	defaultBytesPerToken = 4
-	// mediaTokens is a guess at what one image or the like takes.
-	mediaTokens = 512
 	// minSampleBytes of text are enough to tell how dense its tokens are.
 	minSampleBytes = 256
 )
@@ -89,7 +87,7 @@ func (t *tally) estimate(p progress) int {
 	} else if density := int(t.tokensPerMiB.Load()); density != 0 {
 		rest = p.restBytes * density >> 20
 	}
-	return p.tokens + rest + p.media*mediaTokens
+	return p.tokens + rest
 }
 
 func (t *tally) counts() map[string]uint64 {

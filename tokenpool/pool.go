@@ -126,7 +126,7 @@ type Request struct {
 type Result struct {
 	// IDs is an exact prefix of the prompt, or of the first prompt of a batch. It may be empty.
 	IDs []uint32
-	// Count is the number of tokens in all the request's prompts: an estimate unless Exact.
+	// Count is the number of tokens in all the request's prompts, media aside: an estimate unless Exact.
 	Count   int
 	Exact   bool
 	Outcome Outcome

@@ -259,7 +259,7 @@ func TestMediaEndTheExactPrefix(t *testing.T) {
 		!strings.HasPrefix("<|begin|><|turn|>system\n"+first+"<|end|><|turn|>user\n", prefix) {
 		t.Errorf("%s with a prefix of %d bytes", result.Outcome, len(prefix))
 	}
-	if want := len(wholeIDs(reference, []byte(body))) + mediaTokens; result.Count != want {
+	if want := len(wholeIDs(reference, []byte(body))); result.Count != want {
 		t.Errorf("counted %d tokens, want %d", result.Count, want)
 	}
 }

@@ -59,16 +59,30 @@ func (e *entry) unavailable() error {
 	return fmt.Errorf("%w: model %q: %w", ErrUnavailable, e.model.Name, cmp.Or(e.problem, errNoTemplate))
 }
 
-// resolve lists the configured models and those that the roots offer, with nothing loaded.
-func resolve(config Config) (entries map[string]*entry, rootsErr error) {
-	var offers []offer
-	for _, root := range config.Roots {
+// Locate returns the folder that a pool with this configuration would load for the model.
+func (c Config) Locate(model Model) (assets.Folder, error) {
+	offers, rootsErr := c.scanRoots()
+	chosen, err := choose(model, offers)
+	if err != nil {
+		err = errors.Join(err, rootsErr)
+	}
+	return chosen.folder, err
+}
+
+func (c Config) scanRoots() (offers []offer, rootsErr error) {
+	for _, root := range c.Roots {
 		folders, err := assets.Scan(root)
 		rootsErr = errors.Join(rootsErr, err)
 		for _, folder := range folders {
 			offers = append(offers, readOffer(folder))
 		}
 	}
+	return offers, rootsErr
+}
+
+// resolve lists the configured models and those that the roots offer, with nothing loaded.
+func resolve(config Config) (entries map[string]*entry, rootsErr error) {
+	offers, rootsErr := config.scanRoots()
 	models := slices.Clone(config.Models)
 	for _, offer := range offers {
 		if offer.manifest != nil {

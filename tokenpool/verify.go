@@ -13,7 +13,7 @@ var probes = []struct {
 	kind Kind
 	body string
 }{
-	{"text", Completion, `{"prompt":" Hello, world! It's 12345.67\n\n\tif (x[0] != y) {  }\r\n中文，テスト。 Привет e\u0301 é 🙂"}`},
+	{"text", Completion, `{"prompt":" Hello, world! It's  12345.67\n\n\tif (x[0] != y) {  }\r\n中文，テスト。 Привет e\u0301 é 🙂"}`},
 	{"chat", Chat, `{"messages":[{"role":"user","content":"Hello!"}]}`},
 	{"conversation", Chat, `{"messages":[{"role":"system","content":"Be brief."},{"role":"user","content":"Hi. "},
 		{"role":"assistant","content":"Hello."},

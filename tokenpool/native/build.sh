@@ -35,8 +35,12 @@ if [ "$1" = clippy ]; then
 	exit
 fi
 
-# shellcheck disable=SC2086 # the names hold no spaces
-key=$({ uname -m; cat $sources "$WARMPATH_BINDING_SOURCE"; } | sha256sum | cut -c1-20)
+digest() {
+	# shellcheck disable=SC2086 # the names hold no spaces
+	{ uname -m; cat $sources "$WARMPATH_BINDING_SOURCE"; } | sha256sum | cut -c1-20
+}
+
+key=$(digest)
 library=$work/$key.a
 
 if [ ! -f "$library" ]; then
@@ -44,6 +48,10 @@ if [ ! -f "$library" ]; then
 	if [ ! -f "$library" ]; then
 		echo "Building the tokenizer library. The first build takes a few minutes."
 		run_cargo build --release --locked
+		if [ "$(cd "$work/stage" && digest)" != "$key" ]; then
+			echo "The sources changed during the build: run make again." >&2
+			exit 1
+		fi
 		cp "$work/target/release/libwarmpath_native.a" "$library.new"
 		# Debug sections of Rust's standard library slow every Go link.
 		strip --strip-debug "$library.new" 2>/dev/null || true

@@ -32,7 +32,7 @@ void warmpath_free(warmpath_reply reply);
 warmpath_reply warmpath_check_tokenizer(const uint8_t *json, size_t len);
 
 // Changes a tokenizer that nothing else is using: see encode::prepare. Gives its pipeline in text.
-warmpath_reply warmpath_prepare_tokenizer(void *tokenizer, const uint8_t *added, size_t len);
+warmpath_reply warmpath_prepare_tokenizer(void *tokenizer, const uint8_t *options, size_t len);
 
 // Gives ids.
 warmpath_reply warmpath_encode(const void *tokenizer, const uint8_t *text, size_t len, bool add_special_tokens);

@@ -53,9 +53,17 @@ type Tokenizer struct {
 	pipeline Pipeline
 }
 
-// NewTokenizer loads the bytes of a tokenizer.json, and adds those of the tokens that it lacks.
-func NewTokenizer(tokenizerJSON []byte, added []AddedToken) (*Tokenizer, error) {
-	addedJSON, err := json.Marshal(append([]AddedToken{}, added...))
+// TokenizerOptions are the changes that transformers makes to a tokenizer.json as it loads one.
+type TokenizerOptions struct {
+	// AddedTokens are added unless the file has them.
+	AddedTokens []AddedToken
+	// PreTokenizer, if set, replaces the file's normalizer and pre-tokenizer.
+	PreTokenizer json.RawMessage
+}
+
+// NewTokenizer loads the bytes of a tokenizer.json.
+func NewTokenizer(tokenizerJSON []byte, options TokenizerOptions) (*Tokenizer, error) {
+	settings, err := json.Marshal([]any{append([]AddedToken{}, options.AddedTokens...), options.PreTokenizer})
 	if err != nil {
 		return nil, err
 	}
@@ -69,15 +77,15 @@ func NewTokenizer(tokenizerJSON []byte, added []AddedToken) (*Tokenizer, error) 
 	}
 	handles.Add(1)
 	t := &Tokenizer{library: library}
-	if err := t.prepare(addedJSON); err != nil {
+	if err := t.prepare(settings); err != nil {
 		t.Close()
 		return nil, err
 	}
 	return t, nil
 }
 
-func (t *Tokenizer) prepare(addedJSON []byte) error {
-	reply := C.warmpath_prepare_tokenizer(t.handle(), data(addedJSON), size(addedJSON))
+func (t *Tokenizer) prepare(settings []byte) error {
+	reply := C.warmpath_prepare_tokenizer(t.handle(), data(settings), size(settings))
 	if err := check(&reply); err != nil {
 		return err
 	}

@@ -36,8 +36,21 @@ impl Extent {
         }
     }
 
+    /// Also measures a tuple, which holds no tuple.
+    fn measure(value: &Value) -> Extent {
+        let mut extent = Extent::of(value).unwrap_or_default();
+        if value.is_tuple() {
+            value
+                .try_iter()
+                .into_iter()
+                .flatten()
+                .for_each(|item| extent.include(&item));
+        }
+        extent
+    }
+
     fn include(&mut self, child: &Value) {
-        let child = Extent::of(child).unwrap_or_default();
+        let child = Extent::measure(child);
         self.depth = self.depth.max(child.depth + 1);
         self.nodes = self.nodes.saturating_add(child.nodes).saturating_add(1);
     }
@@ -181,12 +194,11 @@ impl Object for Dict {
 /// The copy refers to no namespace, so it can't be part of a cycle.
 pub fn bounded(state: &State, value: &Value) -> Result<Value, Error> {
     let value = copy_into_data(state, value, 0)?;
-    match Extent::of(&value) {
-        Some(extent) if extent.depth > MAX_DEPTH || extent.nodes > MAX_NODES => {
-            Err(invalid("a value is too deep or too large"))
-        }
-        _ => Ok(value),
+    let extent = Extent::measure(&value);
+    if extent.depth > MAX_DEPTH || extent.nodes > MAX_NODES {
+        return Err(invalid("a value is too deep or too large"));
     }
+    Ok(value)
 }
 
 fn copy_into_data(state: &State, value: &Value, depth: u32) -> Result<Value, Error> {
@@ -209,8 +221,8 @@ fn copy_into_data(state: &State, value: &Value, depth: u32) -> Result<Value, Err
     }
     let items = value.try_iter()?.checked().map(|item| copy(&item?));
     let items = items.collect::<Result<Vec<_>, _>>()?;
-    // A tuple has no record of its extent, so only a flat one stays a tuple.
-    if value.is_tuple() && items.iter().all(|item| item.as_object().is_none()) {
+    // A tuple has no record of its extent, so one that holds another becomes a list.
+    if value.is_tuple() && !items.iter().any(Value::is_tuple) {
         return Ok(Value::from(Tuple::from(items)));
     }
     Ok(List::value(items))

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use binding::UnifiedTokenizer;
 use serde_json::json;
-use tokenizers::{AddedToken, ModelWrapper, Tokenizer};
+use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 use crate::{Failure, Kind, Outcome};
 
@@ -18,21 +18,24 @@ pub fn check(json: &[u8]) -> Outcome<()> {
     binding::parse(json).map(drop).map_err(failure)
 }
 
-/// Turns truncation and padding off, adds those of the `added` tokens that are missing, and
-/// describes the result.
-pub fn prepare(tokenizer: &mut UnifiedTokenizer, added: &[u8]) -> Outcome<String> {
+/// Turns truncation and padding off, applies the Go type TokenizerOptions, and describes the result.
+pub fn prepare(tokenizer: &mut UnifiedTokenizer, options: &[u8]) -> Outcome<String> {
     let UnifiedTokenizer::HuggingFace(tokenizer) = tokenizer else {
         return Err(failure("not a Hugging Face tokenizer"));
     };
     tokenizer.with_truncation(None).map_err(failure)?;
     tokenizer.with_padding(None);
 
-    let mut added: Vec<AddedToken> = serde_json::from_slice(added).map_err(failure)?;
+    let (mut added, pre_tokenizer): (Vec<AddedToken>, Option<PreTokenizerWrapper>) =
+        serde_json::from_slice(options).map_err(failure)?;
+    if pre_tokenizer.is_some() {
+        tokenizer.with_normalizer(None::<NormalizerWrapper>);
+        tokenizer.with_pre_tokenizer(pre_tokenizer);
+    }
     let known = tokenizer.get_added_vocabulary().get_vocab();
     added.retain(|token| !known.contains_key(&token.content));
-    if !added.is_empty() {
-        tokenizer.add_tokens(&added);
-    }
+    // Even with none to add, this matches the known ones to the normalizer again.
+    tokenizer.add_tokens(&added);
     Ok(describe(tokenizer))
 }
 

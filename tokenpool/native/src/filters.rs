@@ -3,9 +3,12 @@
 use std::ffi::CString;
 use std::sync::Arc;
 
-use minijinja::formatting::{format, FormatStyle};
-use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Rest, Tuple, ValueKind};
+use minijinja::formatting::FormatStyle;
+use minijinja::value::{
+    from_args, Enumerator, Kwargs, Object, ObjectRepr, Rest, Tuple, ValueKind, ValueOrKwargs,
+};
 use minijinja::{Environment, Error, State, Value};
+use minijinja_contrib::globals;
 
 use crate::data::{self, Dict, List};
 use crate::methods;
@@ -64,6 +67,17 @@ pub fn environment() -> Environment<'static> {
         let words = text.split(|c: char| !c.is_alphanumeric() && c != '_');
         words.filter(|word| !word.is_empty()).count()
     });
+    env.add_filter("float", |value: &Value, fallback: Option<Value>| {
+        let number = match value.as_str() {
+            Some(text) => text.trim().parse().ok(),
+            None => f64::try_from(value.clone()).ok(),
+        };
+        number
+            .map(Value::from)
+            .or(fallback)
+            .unwrap_or(Value::from(0.0))
+    });
+    env.add_filter("truncate", truncate);
     env.add_filter("join", join);
     env.add_filter("indent", indent);
     env.add_filter("default", default);
@@ -85,6 +99,8 @@ pub fn environment() -> Environment<'static> {
                 .to_owned(),
         ))
     });
+    env.add_function("joiner", globals::joiner);
+    env.add_function("cycler", |items: Rest<Value>| globals::cycler(items.0));
     env.add_function("strftime_now", strftime_now);
     env
 }
@@ -138,7 +154,7 @@ fn member(value: &Value, name: &str, method_first: bool) -> Result<Value, Error>
 fn add(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
     if let (Some(a), Some(b)) = (left.as_str(), right.as_str()) {
         return Ok(match (left.is_safe(), right.is_safe()) {
-            (false, false) => Value::from([a, b].concat()),
+            (false, false) => joined(a, b),
             (true, false) => Value::from_safe_string([a, &escape(b)].concat()),
             (false, true) => Value::from_safe_string(escape(a) + b),
             (true, true) => Value::from_safe_string([a, b].concat()),
@@ -195,17 +211,39 @@ fn escape(text: &str) -> String {
     text.replace('"', "&#34;").replace('\'', "&#39;")
 }
 
-fn concat(state: &State, left: &Value, right: &Value) -> Result<String, Error> {
-    Ok([python::str(state, left)?, python::str(state, right)?].concat())
+fn concat(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
+    Ok(joined(
+        &python::str(state, left)?,
+        &python::str(state, right)?,
+    ))
 }
 
-fn remainder(left: &Value, right: &Value) -> Result<Value, Error> {
+/// Templates add short strings to whole messages several times over. Going through a `String`
+/// would copy each twice.
+fn joined(a: &str, b: &str) -> Value {
+    let mut shared = Arc::<[u8]>::new_uninit_slice(a.len() + b.len());
+    let start = Arc::get_mut(&mut shared)
+        .expect("a new Arc is unique")
+        .as_mut_ptr()
+        .cast::<u8>();
+    // SAFETY: the two copies fill the slice with UTF-8, and `str` has the layout of `[u8]`.
+    let text: Arc<str> = unsafe {
+        start.copy_from_nonoverlapping(a.as_ptr(), a.len());
+        start
+            .add(a.len())
+            .copy_from_nonoverlapping(b.as_ptr(), b.len());
+        Arc::from_raw(Arc::into_raw(shared.assume_init()) as *const str)
+    };
+    Value::from(text)
+}
+
+fn remainder(state: &State, left: &Value, right: &Value) -> Result<Value, Error> {
     if let Some(pattern) = left.as_str() {
         let args = match right.is_tuple() {
             true => right.try_iter()?.collect(),
             false => vec![right.clone()],
         };
-        return format(FormatStyle::Printf, pattern, &args).map(Value::from);
+        return methods::format(state, FormatStyle::Printf, pattern, &args);
     }
     if let (Some(a), Some(b)) = (integer(left), integer(right)) {
         let rest = a.checked_rem(b).ok_or_else(|| invalid("modulo by zero"))?;
@@ -231,9 +269,12 @@ fn string(state: &State, value: &Value) -> Result<Value, Error> {
     }
 }
 
+type Arguments = Rest<ValueOrKwargs>;
+
 /// Matches a call's arguments, by position or keyword, to parameters. Null counts as absent.
-fn bind<const N: usize>(args: &[Value], names: [&str; N]) -> Result<[Option<Value>; N], Error> {
-    let (positional, kwargs): (&[Value], Kwargs) = minijinja::value::from_args(args)?;
+fn bind<const N: usize>(args: Arguments, names: [&str; N]) -> Result<[Option<Value>; N], Error> {
+    let args = args.into_values();
+    let (positional, kwargs): (&[Value], Kwargs) = from_args(&args)?;
     let mut bound = [const { None }; N];
     for (position, name) in names.into_iter().enumerate() {
         let value = positional.get(position).cloned().or(kwargs.get(name)?);
@@ -257,9 +298,9 @@ fn indentation(state: &State, width: &Value) -> Result<String, Error> {
     Ok(" ".repeat(spaces as usize))
 }
 
-fn tojson(state: &State, value: &Value, args: Rest<Value>) -> Result<String, Error> {
+fn tojson(state: &State, value: &Value, args: Arguments) -> Result<String, Error> {
     let [ensure_ascii, indent, separators, sort_keys] =
-        bind(&args, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
+        bind(args, ["ensure_ascii", "indent", "separators", "sort_keys"])?;
     let indent = indent.map(|width| indentation(state, &width)).transpose()?;
     let (item, key) = match separators {
         Some(pair) => (pair.get_item_by_index(0)?, pair.get_item_by_index(1)?),
@@ -277,8 +318,8 @@ fn tojson(state: &State, value: &Value, args: Rest<Value>) -> Result<String, Err
     style.print(state, value)
 }
 
-fn join(state: &State, items: &Value, args: Rest<Value>) -> Result<String, Error> {
-    let [separator, attribute] = bind(&args, ["d", "attribute"])?;
+fn join(state: &State, items: &Value, args: Arguments) -> Result<String, Error> {
+    let [separator, attribute] = bind(args, ["d", "attribute"])?;
     let separator = separator.unwrap_or_default();
     let separator = python::str(state, &separator)?;
     let mut out = String::new();
@@ -303,8 +344,8 @@ fn join(state: &State, items: &Value, args: Rest<Value>) -> Result<String, Error
     Ok(out)
 }
 
-fn indent(state: &State, text: &str, args: Rest<Value>) -> Result<String, Error> {
-    let [width, first, blank] = bind(&args, ["width", "first", "blank"])?;
+fn indent(state: &State, text: &str, args: Arguments) -> Result<String, Error> {
+    let [width, first, blank] = bind(args, ["width", "first", "blank"])?;
     let margin = indentation(state, &width.unwrap_or(Value::from(4)))?;
     let (first, blank) = (is_set(first), is_set(blank));
     let mut out = String::new();
@@ -328,12 +369,30 @@ fn indent(state: &State, text: &str, args: Rest<Value>) -> Result<String, Error>
     Ok(out)
 }
 
-fn default(value: &Value, args: Rest<Value>) -> Result<Value, Error> {
-    let [fallback, boolean] = bind(&args, ["default_value", "boolean"])?;
+fn truncate(text: &str, args: Arguments) -> Result<String, Error> {
+    let [length, split_words, end, leeway] = bind(args, ["length", "killwords", "end", "leeway"])?;
+    let number = |given: Option<Value>, default| given.map_or(Ok(default), usize::try_from);
+    let (length, leeway) = (number(length, 255)?, number(leeway, 5)?);
+    if text.chars().count() <= length.saturating_add(leeway) {
+        return Ok(text.to_owned());
+    }
+    let end = end.as_ref().and_then(Value::as_str).unwrap_or("...");
+    let kept: String = text
+        .chars()
+        .take(length.saturating_sub(end.chars().count()))
+        .collect();
+    Ok(match kept.rsplit_once(' ') {
+        Some((whole_words, _)) if !is_set(split_words) => [whole_words, end].concat(),
+        _ => kept + end,
+    })
+}
+
+fn default(value: &Value, args: Arguments) -> Result<Value, Error> {
+    let is_null = args.first().is_some_and(|first| first.is_none());
+    let [fallback, boolean] = bind(args, ["default_value", "boolean"])?;
     if !value.is_undefined() && (value.is_true() || !is_set(boolean)) {
         return Ok(value.clone());
     }
-    let is_null = args.first().is_some_and(Value::is_none);
     Ok(fallback.unwrap_or(if is_null {
         Value::from(())
     } else {

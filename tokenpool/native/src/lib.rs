@@ -159,11 +159,11 @@ pub unsafe extern "C" fn warmpath_check_tokenizer(json: *const u8, len: usize) -
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_prepare_tokenizer(
     tokenizer: &mut UnifiedTokenizer,
-    added: *const u8,
+    options: *const u8,
     len: usize,
 ) -> Reply {
     guarded(Kind::Tokenizer, || {
-        let pipeline = encode::prepare(tokenizer, bytes(added, len))?;
+        let pipeline = encode::prepare(tokenizer, bytes(options, len))?;
         Ok(Reply {
             text: pipeline.into_bytes().into(),
             ..Reply::default()

@@ -1,11 +1,12 @@
 //! Python's string and dictionary methods, where minijinja-contrib lacks them or differs.
 
+use minijinja::formatting::{self, FormatStyle};
 use minijinja::value::{from_args, Kwargs, Tuple, ValueKind};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 
 use crate::data::{self, List};
-use crate::python::{invalid, is_space};
+use crate::python::{self, invalid, is_space, BYTES_PER_FUEL};
 
 pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Result<Value, Error> {
     let Some(text) = value.as_str() else {
@@ -65,10 +66,48 @@ pub fn call(state: &mut State, value: &Value, name: &str, args: &[Value]) -> Res
             Ok(rest.map_or_else(|| value.clone(), Value::from))
         }
         "find" | "rfind" | "index" | "rindex" => find(text, name, args),
+        "format" => format(state, FormatStyle::StrFormat, text, args),
         "title" => Ok(Value::from(title(text))),
         "ljust" | "rjust" | "center" | "zfill" => pad(state, text, name, args),
         _ => pycompat::unknown_method_callback(state, value, name, args),
     }
+}
+
+/// Formats, after paying for the most that the pattern could produce: minijinja allocates
+/// whatever width a field asks for.
+pub fn format(
+    state: &State,
+    style: FormatStyle,
+    pattern: &str,
+    args: &[Value],
+) -> Result<Value, Error> {
+    let mut longest = 0;
+    for arg in args {
+        longest = longest.max(python::str(state, arg)?.len());
+    }
+    for field in pattern.split(['%', '{']).skip(1) {
+        let field = match style {
+            FormatStyle::Printf => field
+                .split_once(')')
+                .filter(|_| field.starts_with('('))
+                .map_or(field, |(_, rest)| rest)
+                .split(char::is_alphabetic)
+                .next(),
+            _ => field.split('}').next(),
+        };
+        let field = field.unwrap_or_default();
+        if field.contains('*') && !field.contains(['<', '>', '^']) {
+            return Err(invalid("a format's width must be written out"));
+        }
+        for digits in field
+            .split(|c: char| !c.is_ascii_digit())
+            .filter(|digits| !digits.is_empty())
+        {
+            state.consume_fuel(digits.parse::<u32>().unwrap_or(u32::MAX).into())?;
+        }
+        state.consume_fuel(1 + (longest / BYTES_PER_FUEL) as u64)?;
+    }
+    formatting::format(style, pattern, args).map(Value::from)
 }
 
 fn list(state: &State, pieces: Vec<&str>) -> Result<Value, Error> {

@@ -95,6 +95,11 @@ fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
                 out.push_str(&tag.replace("generation", "with"));
                 copied = span.end_offset as usize;
             }
+            Token::String(_) => {
+                out.push_str(&source[copied..span.start_offset as usize]);
+                copied = span.end_offset as usize;
+                respell_escapes(&mut out, &source[span.start_offset as usize..copied]);
+            }
             _ => {}
         }
         starts_block = matches!(token, Token::BlockStart);
@@ -103,6 +108,32 @@ fn prepare(source: &str, syntax: &SyntaxConfig) -> Result<String, Error> {
         }
     }
     Ok(out + &source[copied..])
+}
+
+/// Copies a string literal, with the escapes that only Python knows spelt as minijinja reads them.
+fn respell_escapes(out: &mut String, mut literal: &str) {
+    while let Some((before, after)) = literal.split_once('\\') {
+        out.push_str(before);
+        let wide = after
+            .strip_prefix('U')
+            .and_then(|digits| char::from_u32(u32::from_str_radix(digits.get(..8)?, 16).ok()?));
+        let mut rest = after.chars();
+        match (wide, rest.next()) {
+            (Some(c), _) => {
+                for unit in c.encode_utf16(&mut [0; 2]) {
+                    out.push_str(&format!("\\u{unit:04x}"));
+                }
+                rest.nth(7);
+            }
+            (_, Some('a')) => out.push('\x07'),
+            (_, Some('v')) => out.push('\x0b'),
+            (_, Some('/')) => out.push_str("\\\\/"),
+            (_, Some('\n') | None) => {}
+            (_, Some(other)) => out.extend(['\\', other]),
+        }
+        literal = rest.as_str();
+    }
+    out.push_str(literal);
 }
 
 fn is_dict_method(name: &str) -> bool {
@@ -122,7 +153,12 @@ fn replace<'s>(
         (_, Add) => vec![filter(filters::ADD, 2)],
         (_, StringConcat) => vec![filter(filters::CONCAT, 2)],
         (_, Rem) => vec![filter(filters::REMAINDER, 2)],
-        (_, BuildList(Some(_)) | BuildMap(_)) => vec![same, filter(filters::BOUNDED, 1)],
+        (_, BuildList(Some(_)) | BuildTuple(Some(_)) | BuildMap(_) | CallFunction("dict", _)) => {
+            vec![same, filter(filters::BOUNDED, 1)]
+        }
+        (_, ApplyFilter("batch" | "slice" | "zip" | "dictsort", ..)) => {
+            vec![same, filter(filters::BOUNDED, 1)]
+        }
         (_, SetAttr(_)) => vec![Swap, filter(filters::BOUNDED, 1), Swap, same],
         (_, ApplyFilter("select" | "reject" | "selectattr" | "rejectattr" | "map", ..)) => {
             vec![same, filter(filters::GENERATOR, 1)]

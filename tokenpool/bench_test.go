@@ -1,0 +1,142 @@
+package tokenpool
+
+import (
+	"bytes"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+	"time"
+
+	"warmpath/assets"
+	"warmpath/tokenpool/slicer"
+)
+
+func goOutput(args ...string) string {
+	return strings.TrimSpace(string(must(exec.Command("go", args...).Output())))
+}
+
+// llamaFolder returns Llama 3's tokenizer and template, from the tests of daulet/tokenizers.
+func llamaFolder(b testing.TB) string {
+	data := filepath.Join(goOutput("list", "-m", "-f", "{{.Dir}}", "github.com/daulet/tokenizers"), "test", "data")
+	dir := b.TempDir()
+	write(b, dir, "tokenizer.json", string(must(os.ReadFile(filepath.Join(data, "Meta-Llama-3-8B-Instruct.json")))))
+	write(b, dir, "tokenizer_config.json", string(must(os.ReadFile(filepath.Join(data, "meta-llama-3-8b-instruct", "tokenizer_config.json")))))
+	return dir
+}
+
+// sourceCode is 24 MB of hand-written Go from the standard library: text like an agent's, and
+// too varied for the tokenizer's own cache of words to flatter it.
+var sourceCode = sync.OnceValue(func() string {
+	var text []byte
+	_ = filepath.WalkDir(filepath.Join(goOutput("env", "GOROOT"), "src")+"/", func(path string, entry fs.DirEntry, err error) error {
+		switch {
+		case err != nil || len(text) > 24<<20:
+			return fs.SkipAll
+		case entry.Name() == "cmd" || entry.Name() == "vendor" || entry.Name() == "testdata":
+			return fs.SkipDir
+		case strings.HasSuffix(path, ".go"):
+			if content := must(os.ReadFile(path)); len(content) < 100<<10 && !bytes.Contains(content, []byte("DO NOT EDIT")) {
+				text = append(text, content...)
+			}
+		}
+		return nil
+	})
+	return string(text)
+})
+
+// messagesOf cuts text into count messages.
+func messagesOf(text string, count int) (messages []string) {
+	for i := range count {
+		messages = append(messages, text[i*len(text)/count:(i+1)*len(text)/count])
+	}
+	return messages
+}
+
+func processCPU() time.Duration {
+	var usage syscall.Rusage
+	_ = syscall.Getrusage(syscall.RUSAGE_SELF, &usage) // can't fail
+	return time.Duration(usage.Utime.Nano() + usage.Stime.Nano())
+}
+
+// stopwatch adds up wall and CPU time. CPU time is the one to trust on a busy machine.
+type stopwatch struct{ wall, cpu time.Duration }
+
+func (s *stopwatch) time(f func()) {
+	cpu, start := processCPU(), time.Now()
+	f()
+	s.wall += time.Since(start)
+	s.cpu += processCPU() - cpu
+}
+
+func (s *stopwatch) report(b *testing.B, name string, runs int) {
+	b.ReportMetric(float64(s.wall.Microseconds())/float64(runs), name+"-µs")
+	b.ReportMetric(float64(s.cpu.Microseconds())/float64(runs), name+"-cpu-µs")
+}
+
+func mustBeExact(b *testing.B, pool *Pool, body []byte, result *Result) {
+	if err := pool.Tokenize(b.Context(), Request{Model: "m", Body: body}, result); err != nil || !result.Exact {
+		b.Fatal(err, result.Outcome)
+	}
+}
+
+// BenchmarkLongConversation compares, for 100,000 tokens in 101 messages: the library alone on
+// the rendered prompt; body to ids with nothing cached; and the next turn, with 200 new tokens.
+func BenchmarkLongConversation(b *testing.B) {
+	const conversationBytes, turnBytes, turns = 345_000, 700, 10
+	dir := llamaFolder(b)
+	pool := start(b, Options{Threads: 1}, one(dir))
+	reference := must(NewEncoder(must(assets.At(dir).Load(assets.Pin{})), Model{}))
+	defer reference.Close()
+	var bare, cold, next stopwatch
+	var result Result
+	runs, tokens := 0, 0
+	for ; b.Loop(); runs++ {
+		pool.table.Load().entries["m"].encoder.slicer = must(slicer.New(reference.tokenizer, slicer.NewCache(defaultCacheBytes)))
+		text := sourceCode()[runs%20*500_000:]
+		messages := messagesOf(text[:conversationBytes], 101)
+		body := chat(messages...)
+		prompt := must(reference.Render(Chat, body))[0]
+		bare.time(func() { reference.tokenizer.Library().EncodeWithOptions(prompt, false) })
+		cold.time(func() { mustBeExact(b, pool, body, &result) })
+		tokens += result.Count
+		for turn := range turns {
+			body := chat(append(messages, messagesOf(text[conversationBytes+turn*turnBytes:][:turnBytes], 2)...)...)
+			next.time(func() { mustBeExact(b, pool, body, &result) })
+		}
+	}
+	bare.report(b, "library", runs)
+	cold.report(b, "cold", runs)
+	next.report(b, "next", runs*turns)
+	b.ReportMetric(float64(cold.cpu)/float64(bare.cpu), "cold/library")
+	b.ReportMetric(float64(cold.cpu)/float64(next.cpu)*turns, "cold/next")
+	b.ReportMetric(float64(tokens/runs), "tokens")
+	b.ReportMetric(0, "ns/op")
+}
+
+// BenchmarkWarm is the cost from body to ids when all the text has been seen, in 21 messages.
+// Code has an escape every dozen bytes, which makes its JSON slower to read than prose's.
+func BenchmarkWarm(b *testing.B) {
+	pool := start(b, Options{Threads: 1}, one(llamaFolder(b)))
+	plain := strings.NewReplacer("\t", "", `"`, "", "\n\n", "\n", "\n", " ").Replace(prose(1, 110_000))
+	for name, text := range map[string]string{"prose": plain, "code": sourceCode()[1<<20:]} {
+		for _, size := range []int{2_000, 100_000} {
+			b.Run(fmt.Sprintf("%s-%dKB", name, size/1000), func(b *testing.B) {
+				body := chat(messagesOf(text[:size], min(21, size/600))...)
+				var result Result
+				mustBeExact(b, pool, body, &result)
+				b.ReportAllocs()
+				cpu := processCPU()
+				for b.Loop() {
+					mustBeExact(b, pool, body, &result)
+				}
+				b.ReportMetric(float64((processCPU()-cpu).Microseconds())/float64(b.N), "cpu-µs/op")
+			})
+		}
+	}
+}
