@@ -9,6 +9,8 @@ func commands() []command {
 		{"explain", "Show where a request would go, and why", runExplain},
 
 		// Tokenizers.
+		{"tokenize", "Print the token ids of a request body", runTokenize},
+		{"assets", "Seal, verify or list tokenizer folders", runAssets},
 
 		// Operating.
 		{"status", "Show the endpoints, tokenizers and recent decisions", runStatus},

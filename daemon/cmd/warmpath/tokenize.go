@@ -1,0 +1,92 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+
+	"warmpath/tokenpool"
+)
+
+const maxTokenizeBytes = 64 << 20
+
+func runTokenize(_ context.Context, e *env, args []string) error {
+	flags := newFlags("tokenize --tokenizer DIR [FLAGS] < BODY")
+	model := tokenpool.Model{Name: "tokenize"}
+	flags.StringVar(&model.Path, "tokenizer", "", "the Hugging Face model folder `DIR`")
+	flags.StringVar(&model.ChatTemplate, "chat-template", "", "`FILE` that replaces the folder's chat template")
+	flags.StringVar(&model.ContentFormat, "content-format", "auto", "`FORMAT` of messages' content for the template: auto, string or openai")
+	flags.Func("chat-template-kwargs", "the engine's default template arguments, as a `JSON` object", func(text string) error {
+		decoder := json.NewDecoder(strings.NewReader(text))
+		decoder.UseNumber()
+		return decoder.Decode(&model.TemplateKwargs)
+	})
+	render := flags.Bool("render", false, "print the prompt instead of its ids")
+	if _, err := e.parse(flags, args, 0); err != nil {
+		return err
+	}
+	if model.Path == "" {
+		return usagef("give the model's folder with --tokenizer DIR")
+	}
+	if err := (tokenpool.Config{Models: []tokenpool.Model{model}}).Validate(); err != nil {
+		return usagef("%v", err)
+	}
+	encoder, err := tokenpool.OpenEncoder(model)
+	if err != nil {
+		return fmt.Errorf("load %s: %w", model.Path, err)
+	}
+	defer encoder.Close()
+	body, kind, err := readTokenizeBody(e.stdin)
+	if err != nil {
+		return err
+	}
+
+	if *render {
+		prompts, err := encoder.Render(kind, body)
+		if err == nil {
+			_, err = io.WriteString(e.stdout, strings.Join(prompts, "\n"))
+		}
+		return err
+	}
+	batch, media, err := encoder.EncodeBatch(kind, body)
+	if err != nil {
+		return err
+	}
+	answer := struct {
+		Tokens []uint32   `json:"tokens"`
+		Batch  [][]uint32 `json:"batch,omitempty"`
+		// MediaLeftOut is set when the ids aren't the engine's, which alone knows an image's.
+		MediaLeftOut int `json:"media_left_out,omitempty"`
+	}{MediaLeftOut: media}
+	for i := range batch {
+		batch[i] = append([]uint32{}, batch[i]...) // no ids print as [], not null
+	}
+	if answer.Tokens = batch[0]; len(batch) > 1 {
+		answer.Batch = batch
+	}
+	return json.NewEncoder(e.stdout).Encode(answer)
+}
+
+func readTokenizeBody(stdin io.Reader) ([]byte, tokenpool.Kind, error) {
+	body, err := io.ReadAll(io.LimitReader(stdin, maxTokenizeBytes+1))
+	if err != nil {
+		return nil, 0, fmt.Errorf("read the request body: %w", err)
+	}
+	if len(body) > maxTokenizeBytes {
+		return nil, 0, fmt.Errorf("the request body is over %d bytes", maxTokenizeBytes)
+	}
+	var fields map[string]json.RawMessage
+	if err := json.Unmarshal([]byte(strings.TrimPrefix(string(body), "\ufeff")), &fields); err != nil {
+		return nil, 0, fmt.Errorf("standard input is not a JSON object: %w", err)
+	}
+	switch {
+	case fields["messages"] != nil:
+		return body, tokenpool.Chat, nil
+	case fields["prompt"] != nil:
+		return body, tokenpool.Completion, nil
+	}
+	return nil, 0, errors.New("the request has neither messages nor a prompt")
+}
