@@ -213,6 +213,12 @@ func TestEachEnginesLoadIsScraped(t *testing.T) {
 			if kind := d.Endpoint(urls[0]).Engine; kind != string(flavor) || engines[0].Count() != 0 {
 				t.Errorf("taken for %q, and sent %d requests", kind, engines[0].Count())
 			}
+			if flavor == engine.LlamaCpp {
+				daemontest.Eventually(t, "three scrapes", func() bool { return len(engines[0].Seen("/metrics")) >= 3 })
+				if scrapes := engines[0].Seen("/metrics"); scrapes[2].At.Sub(scrapes[1].At) <= time.Second {
+					t.Error("it was left no quiet second in which to cancel requests")
+				}
+			}
 			if probed := len(engines[0].Seen("/health")) > 0; probed == (flavor == engine.SGLang) {
 				t.Errorf("/health probed is %v; SGLang's alone generates", probed)
 			}

@@ -110,7 +110,7 @@ func (d *Daemon) Open(ctx context.Context, method, url, body string, header ...s
 func (d *Daemon) Do(method, url, body string, header ...string) Answer {
 	ctx, cancel := context.WithTimeout(context.Background(), 2*Patience)
 	defer cancel()
-	return Read(d.Open(ctx, method, url, body, header...)) //nolint:bodyclose // Read closes it.
+	return Read(d.Open(ctx, method, url, body, header...))
 }
 
 // Post sends a JSON body to a path of the client listener.

@@ -5,7 +5,6 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
-	"warmpath/daemon/config"
 	"warmpath/daemon/fleet/probe"
 )
 
@@ -20,14 +19,20 @@ const (
 	probeTokenizer probeKind = "tokenizer"
 )
 
-func (k probeKind) interval(p config.Probes) time.Duration {
-	switch k {
-	case probeModels:
-		return p.ModelsInterval
-	case probeMetrics:
-		return p.MetricsInterval
+// llamaCppScrapePause leaves llama.cpp the quiet second that it needs to notice that the client of a
+// request without streaming has gone. Each scrape is a task to it, and restarts that second.
+const llamaCppScrapePause = 1500 * time.Millisecond
+
+func (k probeKind) interval(v view) time.Duration {
+	switch {
+	case k == probeModels:
+		return v.probes.ModelsInterval
+	case k == probeMetrics && v.kind == probe.LlamaCpp:
+		return max(v.probes.MetricsInterval, llamaCppScrapePause)
+	case k == probeMetrics:
+		return v.probes.MetricsInterval
 	}
-	return p.Interval
+	return v.probes.Interval
 }
 
 // counters are the whole fleet's.

@@ -89,7 +89,7 @@ func (e *engine) loop(due alarm, kind probeKind, check func(view)) {
 	if kind == probeHealth {
 		check(e.view())
 	}
-	for due.pause(e.ctx, kind.interval(e.view().probes)) {
+	for due.pause(e.ctx, kind.interval(e.view())) {
 		if v := e.view(); v.met || kind == probeHealth {
 			check(v)
 		}
