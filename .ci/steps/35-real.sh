@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+apt_need curl python3-venv

@@ -1,0 +1,116 @@
+//go:build real
+
+package real
+
+import (
+	"context"
+	"fmt"
+	"math/rand/v2"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+
+	"warmpath/benchmarks/load"
+	"warmpath/daemon/admin/api"
+	"warmpath/daemon/daemontest"
+)
+
+// This file holds the checks that every engine gets.
+
+// tokenizerYAML gives warmpath the tokenizer and template that the engines have.
+func tokenizerYAML(t *testing.T) string {
+	return fmt.Sprintf("models: {%s: {tokenizer: %q, chat_template: %q}}\n", model, installed(t, "WARMPATH_MODEL"), here(t, "testdata/tools.jinja"))
+}
+
+// prose returns text that no other test sends.
+func prose(bytes int) string { return load.Prose(rand.New(rand.NewPCG(rand.Uint64(), 0)), bytes) }
+
+func checkDiscovery(t *testing.T, d *daemontest.Daemon, kind string, cacheTokens int) {
+	for _, e := range d.Status().Endpoints {
+		daemontest.Eventually(t, "a scrape and the tokenizer's probes", func() bool {
+			e = d.Endpoint(e.ID)
+			verdict := e.Tokenizers[model].Verdict
+			return e.Load != nil && (verdict == api.VerdictAgrees || verdict == api.VerdictDiffers)
+		})
+		if e.Engine != kind || !slices.Equal(e.Models, []string{model}) || e.CacheTokens != cacheTokens || e.Tokenizers[model].Verdict != api.VerdictAgrees {
+			t.Errorf("want %s serving %s from %d tokens of cache, with our tokenizer; got %+v", kind, model, cacheTokens, e)
+		}
+	}
+	if list := ok(t, call(d.URL+"/v1/models", "")).Body; !strings.Contains(list, model) || strings.Contains(list, installed(t, "WARMPATH_MODEL")) {
+		t.Errorf("the list must name the model and not its folder: %s", list)
+	}
+}
+
+// checkUsage sends one prompt to one engine by each API. However an API spells and splits the
+// counts, warmpath must read what a plain chat completion reports.
+func checkUsage(t *testing.T, d *daemontest.Daemon) {
+	text := prose(700)
+	chat := load.Chat{Model: model, MaxTokens: 2}
+	chat.Say("user", text)
+	var want load.Sample
+	for range 2 {
+		want = load.Send(t.Context(), d.Client, d.URL+daemontest.ChatPath, chat.Body())
+	}
+	if want.Err != nil || want.CachedTokens < want.PromptTokens/2 {
+		t.Fatalf("a repeated prompt was not cached: %+v", want)
+	}
+	messages := fmt.Sprintf(`"max_tokens":2,"messages":[{"role":"user","content":%q}]`, text)
+	for path, fields := range map[string]string{
+		daemontest.ChatPath: messages,
+		"/v1/messages":      messages,
+		"/v1/responses":     fmt.Sprintf(`"max_output_tokens":2,"input":%q`, text),
+	} {
+		for _, stream := range []string{"", `,"stream":true,"stream_options":{"include_usage":true}`} {
+			id := ok(t, d.Post(path, `{"model":"smol",`+fields+stream+"}")).Header.Get("X-Request-Id")
+			var got api.Decision
+			daemontest.Eventually(t, "the request's record", func() bool {
+				recent := d.Status().Recent
+				at := slices.IndexFunc(recent, func(r api.Decision) bool { return r.RequestID == id })
+				if at >= 0 {
+					got = recent[at]
+				}
+				return at >= 0
+			})
+			if got.CachedTokens == nil {
+				t.Errorf("%s %s: no cached tokens were read", path, stream)
+			} else if got.PromptTokens != want.PromptTokens || *got.CachedTokens != want.CachedTokens {
+				t.Errorf("%s %s: read %d of %d cached, want %d of %d", path, stream, *got.CachedTokens, got.PromptTokens, want.CachedTokens, want.PromptTokens)
+			}
+		}
+	}
+}
+
+// endless is a request that would run for longer than daemontest.Patience.
+func endless(stream bool) string {
+	return fmt.Sprintf(`{"model":"smol","messages":[{"role":"user","content":"Count."}],"max_tokens":8000,"ignore_eos":true,"stream":%t}`, stream)
+}
+
+// occupy starts an endless request, and returns the way to hang up.
+func occupy(t *testing.T, d *daemontest.Daemon, stream bool) (hangUp func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	done := make(chan daemontest.Answer)
+	go func() {
+		done <- daemontest.Read(d.Open(ctx, http.MethodPost, d.URL+daemontest.ChatPath, endless(stream))) //nolint:bodyclose // Read closes it.
+		close(done)
+	}()
+	return func() {
+		cancel()
+		if answer := <-done; answer.Err == nil {
+			t.Errorf("the request ended by itself: %d %.300s", answer.Status, answer.Body)
+		}
+	}
+}
+
+// checkCancellation hangs up on warmpath, and watches the engines' own gauge of running requests.
+func checkCancellation(t *testing.T, d *daemontest.Daemon, running string, engines []*server) {
+	for _, stream := range []bool{true, false} {
+		hangUp := occupy(t, d, stream)
+		daemontest.Eventually(t, "an engine to generate, and warmpath's scrape to show it", func() bool {
+			return metric(t, running, engines...) == 1 &&
+				slices.ContainsFunc(d.Status().Endpoints, func(e api.Endpoint) bool { return e.Load != nil && e.Load.Running == 1 })
+		})
+		hangUp()
+		daemontest.Eventually(t, "the engine to stop", func() bool { return metric(t, running, engines...) == 0 })
+	}
+}

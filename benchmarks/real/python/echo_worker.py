@@ -1,0 +1,91 @@
+"""The echo device's worker, which stands in for the model.
+
+If the prompt holds text between « and », the answer is the last such text. Otherwise the answer
+counts "1, 2, 3, " until the request's limit. An embedding is the prompt's first token ids.
+"""
+
+import re
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
+
+STEP_SECONDS = 0.005
+EMBEDDING_SIZE = 4
+
+
+@dataclass
+class Script:
+    prompt: list[int]
+    answer: list[int]
+
+
+class EchoWorker(WorkerBase):  # type: ignore[misc]
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        self.tokenizer = Tokenizer.from_file(f"{self.model_config.model}/tokenizer.json")
+        self.counting: list[int] = self.tokenizer.encode("".join(f"{n}, " for n in range(1, 1000))).ids
+        self.scripts: dict[str, Script] = {}
+        self.pooling = self.model_config.runner_type == "pooling"
+
+    def script(self, prompt: list[int]) -> Script:
+        quoted = re.findall("«([^«»]*)»", self.tokenizer.decode(prompt))
+        if not quoted:
+            return Script(prompt, self.counting)
+        return Script(prompt, [*self.tokenizer.encode(quoted[-1]).ids, self.model_config.hf_config.eos_token_id])
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        step = scheduler_output
+        for finished in step.finished_req_ids:
+            self.scripts.pop(finished, None)
+        computed = dict(zip(step.scheduled_cached_reqs.req_ids, step.scheduled_cached_reqs.num_computed_tokens))
+        for new in step.scheduled_new_reqs:
+            self.scripts[new.req_id] = self.script(new.prompt_token_ids)
+            computed[new.req_id] = new.num_computed_tokens
+
+        output = ModelRunnerOutput(req_ids=list(step.num_scheduled_tokens), pooler_output=[] if self.pooling else None)
+        for request, scheduled in step.num_scheduled_tokens.items():
+            script = self.scripts[request]
+            # Negative while a chunked prefill is unfinished.
+            position = computed[request] + scheduled - len(script.prompt)
+            if self.pooling:
+                embedding = torch.tensor(script.prompt[:EMBEDDING_SIZE], dtype=torch.float32)
+                output.pooler_output.append(embedding if position >= 0 else None)
+            else:
+                output.sampled_token_ids.append([script.answer[position % len(script.answer)]] if position >= 0 else [])
+        time.sleep(STEP_SECONDS)
+        return output
+
+    def get_supported_tasks(self) -> tuple[str, ...]:
+        return ("embed",) if self.pooling else ("generate",)
+
+    def get_kv_cache_layer_configs(self) -> dict[str, Any]:
+        spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=64, dtype=torch.bfloat16)
+        return {"model.layers.0.self_attn.attn": FullAttentionManager.layer_config(spec)}
+
+    def get_supported_kv_cache_layouts(self) -> list[str]:
+        return ["LBHNC"]
+
+    def determine_available_memory(self) -> int:
+        """Nothing is allocated. Tests size the cache with --num-gpu-blocks-override."""
+        return 1 << 30
+
+    def compile_or_warm_up_model(self) -> Any:
+        return CompilationTimes(language_model=0, encoder=0)
+
+    def add_lora(self, lora_request: Any) -> bool:
+        return True
+
+    def init_device(self) -> None:
+        """There is none."""
+
+    def initialize_from_config(self, kv_cache_config: Any) -> None:
+        """The scheduler does the cache's bookkeeping, and the blocks have no contents."""
+
+    def reset_encoder_cache(self) -> None:
+        """There is none."""
