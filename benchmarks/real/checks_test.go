@@ -81,6 +81,30 @@ func checkUsage(t *testing.T, d *daemontest.Daemon) {
 	}
 }
 
+// checkLimits sends requests near the context length. warmpath must not refuse one that the engine would serve.
+func checkLimits(t *testing.T, d *daemontest.Daemon, url string) {
+	daemontest.Eventually(t, "exact token counts", func() bool { return d.Endpoint(url).Tokenizers[model].Verdict == api.VerdictAgrees })
+	const messages = `"messages":[{"role":"user","content":"What is the capital of France? «Paris»"}],"stop":[" "],"stop_sequences":[" "]`
+	long := fmt.Sprintf(`"max_tokens":1,"prompt":%q`, strings.Repeat("word ", 9000))
+	for _, r := range []struct{ path, fields string }{
+		{daemontest.ChatPath, messages + `,"max_tokens":8190`},
+		{daemontest.ChatPath, messages + `,"max_completion_tokens":32000`},
+		{daemontest.ChatPath, messages + `,"max_tokens":32000,"max_completion_tokens":4`},
+		{daemontest.ChatPath, messages + `,"max_tokens":-1`},
+		{daemontest.ChatPath, messages + `,"max_tokens":8190,"truncate_prompt_tokens":1`},
+		{"/v1/messages", messages + `,"max_tokens":32000`},
+		{"/v1/messages/count_tokens", messages + `,"max_tokens":32000`},
+		{"/v1/completions", long},
+		{"/v1/completions", long + `,"truncate_prompt_tokens":8`},
+		{"/tokenize", long},
+	} {
+		body := `{"model":"smol",` + r.fields + "}"
+		if direct, through := call(url+r.path, body), d.Post(r.path, body); direct.Status != through.Status {
+			t.Errorf("%s ...%s: the engine answers %d, and warmpath %d %.200s", r.path, body[len(body)-min(len(body), 60):], direct.Status, through.Status, through.Body)
+		}
+	}
+}
+
 // endless is a request that would run for longer than daemontest.Patience.
 func endless(stream bool) string {
 	return fmt.Sprintf(`{"model":"smol","messages":[{"role":"user","content":"Count."}],"max_tokens":8000,"ignore_eos":true,"stream":%t}`, stream)

@@ -134,6 +134,7 @@ func TestLlamaCpp(t *testing.T) {
 	})
 	t.Run("discovery", func(t *testing.T) { checkDiscovery(t, start(t), "llamacpp", llamaCacheTokens) })
 	t.Run("usage", func(t *testing.T) { checkUsage(t, balance(t, daemontest.Options{Endpoints: urls[:1]})) })
+	t.Run("limits", func(t *testing.T) { checkLimits(t, start(t), urls[0]) })
 	t.Run("cancellation", func(t *testing.T) { checkCancellation(t, start(t), "llamacpp:requests_processing", engines) })
 	t.Run("simulator", func(t *testing.T) { checkSimulator(t, engine.LlamaCpp, urls[0]) })
 	t.Run("python clients", func(t *testing.T) { runClients(t, start(t), "llamacpp") })

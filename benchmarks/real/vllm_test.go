@@ -66,6 +66,7 @@ func TestVLLM(t *testing.T) {
 	t.Run("warmpath tokenize", func(t *testing.T) { checkTokenizeCommand(t, engines[0]) })
 	t.Run("corpus templates", func(t *testing.T) { checkCorpusTemplates(t, engines[0]) })
 	t.Run("usage", func(t *testing.T) { checkUsage(t, balance(t, daemontest.Options{Endpoints: urls[:1]})) })
+	t.Run("limits", func(t *testing.T) { checkLimits(t, start(t), urls[0]) })
 	t.Run("cancellation", func(t *testing.T) { checkCancellation(t, start(t), "vllm:num_requests_running", engines) })
 	t.Run("simulator", func(t *testing.T) { checkSimulator(t, engine.VLLM, urls[0]) })
 	t.Run("python clients", func(t *testing.T) { runClients(t, start(t), "vllm") })
@@ -94,7 +95,8 @@ func TestVLLM(t *testing.T) {
 func checkAIPerf(t *testing.T, d *daemontest.Daemon) {
 	const conversations, turns, outputTokens = 12, 4, 16
 	dir := t.TempDir()
-	run(t, []string{"HOME=" + dir}, installed(t, "WARMPATH_AIPERF")+"/bin/aiperf", append([]string{"profile", "--url", d.URL, "--model", model,
+	// Offline, it takes the tokenizer's folder for a name on the hub.
+	run(t, []string{"HOME=" + dir, "HF_HUB_OFFLINE="}, installed(t, "WARMPATH_AIPERF")+"/bin/aiperf", append([]string{"profile", "--url", d.URL, "--model", model,
 		"--tokenizer", installed(t, "WARMPATH_MODEL"), "--artifact-dir", dir}, strings.Fields(fmt.Sprintf(
 		`--endpoint-type chat --streaming --use-server-token-count --concurrency 4 --isl 200 --random-seed 1
 		--conversation-num %d --conversation-turn-mean %d --osl %d

@@ -34,7 +34,7 @@ def test_count_tokens(ant: anthropic.Anthropic) -> None:
 def test_tool_round_trip(ant: anthropic.Anthropic) -> None:
     tools: list[ToolParam] = [{"name": "weather", "input_schema": CITY}]
     choice: ToolChoiceParam = {"type": "any"} if must_force_tools() else {"type": "auto"}
-    with ant.messages.stream(model="smol", messages=say(WEATHER), tools=tools, tool_choice=choice, max_tokens=200) as stream:
+    with ant.messages.stream(model="smol", messages=say(WEATHER), tools=tools, tool_choice=choice, max_tokens=60) as stream:
         call = next(block for block in stream.get_final_message().content if block.type == "tool_use")
     assert (call.name, call.input) == ("weather", {"city": "Paris"})
     history: list[MessageParam] = [

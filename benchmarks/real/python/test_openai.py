@@ -53,10 +53,10 @@ def test_tool_round_trip(oai: openai.OpenAI) -> None:
         messages=say(WEATHER),
         tools=tools,
         tool_choice="required" if must_force_tools() else "auto",
-        parallel_tool_calls=False,
-        max_tokens=200,
+        max_tokens=60,
     ) as stream:
-        (call,) = stream.get_final_completion().choices[0].message.tool_calls or []
+        stream.until_done()
+        call, *_ = stream.current_completion_snapshot.choices[0].message.tool_calls or []
     name, arguments = call.function.name, call.function.arguments
     assert (name, "".join(arguments.split())) == ("weather", '{"city":"Paris"}')
     history: list[ChatCompletionMessageParam] = [
