@@ -52,10 +52,15 @@ var errGone = errors.New("connection gone")
 
 var numberAPI = sonic.Config{UseNumber: true}.Froze()
 
+func (c *call) isLlama() bool { return c.engine.opts.Flavor == LlamaCpp }
+
 // decode parses the body and finds its model.
 func (c *call) decode() error {
 	c.body = bytes.TrimPrefix(c.body, []byte("\ufeff"))
 	if err := numberAPI.Unmarshal(c.body, &c.fields); err != nil || c.fields == nil {
+		if c.isLlama() {
+			return refuse(http.StatusInternalServerError, "The body could not be parsed.")
+		}
 		return refuse(http.StatusBadRequest, "The body is not a JSON object.")
 	}
 	return c.selectModel(c.text("model"))
@@ -63,7 +68,8 @@ func (c *call) decode() error {
 
 func (c *call) selectModel(name string) error {
 	models, adapters := c.engine.served()
-	if name == "" && len(models) > 0 {
+	// llama.cpp answers to any name.
+	if (name == "" || c.isLlama() && !slices.Contains(models, name)) && len(models) > 0 {
 		name = models[0]
 	}
 	c.model = name

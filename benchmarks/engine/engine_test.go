@@ -133,7 +133,7 @@ func TestRoutes(t *testing.T) {
 		{VLLM, "/v1/messages", "{" + chat + "}", 200, reply},
 		{VLLM, "/v1/messages", "{" + chat + `,"stream":true}`, 200, "event: message_stop"},
 		{VLLM, "/v1/messages/count_tokens", "{" + chat + "}", 200, `{"input_tokens":6}`},
-		{VLLM, "/v1/responses", `{"input":"hi","stream":true}`, 200, "event: response.completed"},
+		{VLLM, "/v1/responses", `{"input":"hi","stream":true}`, 200, "event: response.incomplete"},
 		{VLLM, "/v1/embeddings", `{"input":["a","b"]}`, 200, `"index":1`},
 		{VLLM, "/v1/rerank", `{"query":"q","documents":["a"]}`, 200, "relevance_score"},
 		{VLLM, "/v1/score", `{"text_1":"q","text_2":"a"}`, 200, `"score"`},

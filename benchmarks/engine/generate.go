@@ -51,7 +51,11 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 	output, limited := integer(limits, keys...)
 	maxLen := c.engine.opts.MaxModelLen
 	if !limited {
-		output = max(1, min(c.engine.opts.OutputTokens, maxLen-len(p.tokens)))
+		output = c.engine.opts.OutputTokens
+	}
+	// llama.cpp stops at the end of its context, where the others refuse a limit beyond it.
+	if !limited || c.isLlama() {
+		output = max(1, min(output, maxLen-len(p.tokens)))
 	}
 	switch {
 	case len(p.tokens) == 0:
@@ -105,6 +109,9 @@ func (c *call) generate(g *generation, f format) error {
 	if streamed {
 		// Like the real servers, send the head before the first token.
 		c.writeHead(http.StatusOK, "text/event-stream; charset=utf-8")
+		if responses, ok := f.(*responsesFormat); ok {
+			_, _ = c.w.Write(responses.preamble(g)) // the flush reports a client that has left
+		}
 		if c.flush() != nil {
 			return errGone
 		}

@@ -13,6 +13,14 @@ func (c *call) ok() error {
 	return nil
 }
 
+func (c *call) health() error {
+	if !c.isLlama() {
+		return c.ok()
+	}
+	c.json(http.StatusOK, object{"status": "ok"})
+	return nil
+}
+
 func (c *call) clearCache() error {
 	c.engine.ClearCache()
 	return c.ok()
@@ -39,7 +47,7 @@ func (c *call) listModels() error {
 			card["parent"], card["max_model_len"] = models[0], nil
 		}
 		if opts.Flavor == LlamaCpp {
-			delete(card, "max_model_len")
+			card = object{"id": name, "object": "model", "created": card["created"], "owned_by": opts.Flavor}
 		}
 		cards = append(cards, card)
 	}
@@ -51,18 +59,22 @@ func (c *call) tokenizeRoute() error {
 	var p prompt
 	var err error
 	switch {
-	case c.engine.opts.Flavor == LlamaCpp:
+	case c.isLlama():
 		p, err = c.textPrompt(c.text("content"), "")
 	case c.fields["messages"] != nil:
 		p, err = c.chatPrompt()
 	default:
 		p, err = c.plainPrompt("prompt")
 	}
-	if err == nil {
-		c.json(http.StatusOK, object{"count": len(p.tokens), "max_model_len": c.engine.opts.MaxModelLen,
-			"tokens": append([]uint32{}, p.tokens...), "token_strs": nil})
+	if err != nil {
+		return err
 	}
-	return err
+	answer := object{"tokens": append([]uint32{}, p.tokens...)}
+	if !c.isLlama() {
+		answer["count"], answer["max_model_len"], answer["token_strs"] = len(p.tokens), c.engine.opts.MaxModelLen, nil
+	}
+	c.json(http.StatusOK, answer)
+	return nil
 }
 
 // detokenize inverts the built-in tokenizer only.
@@ -159,7 +171,11 @@ func (c *call) metrics() error {
 		x.add("vllm:lora_requests_info", fmt.Sprintf(`max_lora="%d",running_lora_adapters=%q,waiting_lora_adapters=""`,
 			len(adapters), strings.Join(running, ",")), time.Now().Unix())
 	}
-	x.add("process_start_time_seconds", "", float64(c.process.started.UnixMicro())/1e6)
+	if started := c.process.started.UnixMicro(); c.isLlama() {
+		c.w.Header().Set("Process-Start-Time-Unix", fmt.Sprint(started))
+	} else {
+		x.add("process_start_time_seconds", "", float64(started)/1e6)
+	}
 
 	var text []byte
 	for _, name := range x.order {

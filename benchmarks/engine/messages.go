@@ -22,7 +22,7 @@ func (c *call) messages() error {
 	if err != nil {
 		return err
 	}
-	return c.generate(g, messagesFormat{})
+	return c.generate(g, messagesFormat{llama: c.isLlama()})
 }
 
 func (c *call) countTokens() error {
@@ -34,20 +34,24 @@ func (c *call) countTokens() error {
 }
 
 // messagesFormat spells Anthropic's Messages API, whose input_tokens leaves out the cached ones.
-type messagesFormat struct{}
+type messagesFormat struct{ llama bool }
 
-func messagesUsage(g *generation, output int) object {
-	return object{"input_tokens": len(g.prompt.tokens) - g.cached, "cache_read_input_tokens": g.cached, "output_tokens": output}
+func (f messagesFormat) usage(g *generation, output int) object {
+	usage := object{"input_tokens": len(g.prompt.tokens) - g.cached, "cache_read_input_tokens": g.cached, "output_tokens": output}
+	if !f.llama {
+		usage["cache_creation_input_tokens"] = 0
+	}
+	return usage
 }
 
-func (messagesFormat) whole(g *generation) object {
+func (f messagesFormat) whole(g *generation) object {
 	return object{"id": g.id, "type": "message", "role": "assistant", "model": g.model, "stop_reason": "max_tokens",
-		"content": []any{object{"type": "text", "text": g.text()}}, "usage": messagesUsage(g, g.output)}
+		"content": []any{object{"type": "text", "text": g.text()}}, "usage": f.usage(g, g.output)}
 }
 
 func (f messagesFormat) opening(g *generation) []byte {
 	message := f.whole(g)
-	message["content"], message["stop_reason"], message["usage"] = []any{}, nil, messagesUsage(g, 0)
+	message["content"], message["stop_reason"], message["usage"] = []any{}, nil, f.usage(g, 0)
 	return append(namedEvent("message_start", object{"message": message}),
 		namedEvent("content_block_start", object{"index": 0, "content_block": object{"type": "text", "text": ""}})...)
 }
@@ -56,9 +60,13 @@ func (messagesFormat) appendToken(events []byte, _ int, word string) []byte {
 	return append(events, namedEvent("content_block_delta", object{"index": 0, "delta": object{"type": "text_delta", "text": word}})...)
 }
 
-func (messagesFormat) closing(g *generation) []byte {
+func (f messagesFormat) closing(g *generation) []byte {
+	usage := f.usage(g, g.output)
+	if f.llama {
+		usage = object{"output_tokens": g.output}
+	}
 	return slices.Concat(
 		namedEvent("content_block_stop", object{"index": 0}),
-		namedEvent("message_delta", object{"delta": object{"stop_reason": "max_tokens"}, "usage": messagesUsage(g, g.output)}),
+		namedEvent("message_delta", object{"delta": object{"stop_reason": "max_tokens"}, "usage": usage}),
 		namedEvent("message_stop", object{}))
 }

@@ -109,8 +109,10 @@ type responsesFormat struct {
 // publish stores the response in the given state, and returns it.
 func (f *responsesFormat) publish(g *generation, status string, output []any, usage any) object {
 	answer := object{"id": g.id, "object": "response", "created_at": g.created, "model": g.model, "status": status,
-		"previous_response_id": f.call.fields["previous_response_id"], "output": output, "usage": usage,
-		"parallel_tool_calls": true, "tool_choice": "auto", "tools": []any{}}
+		"previous_response_id": f.call.fields["previous_response_id"], "output": output, "usage": usage}
+	if !f.call.isLlama() {
+		answer["parallel_tool_calls"], answer["tool_choice"], answer["tools"] = true, "auto", []any{}
+	}
 	if f.call.fields["store"] != false {
 		f.call.process.responses.put(g.id, storedResponse{maps.Clone(answer), f.history})
 	}
@@ -125,16 +127,33 @@ func outputMessage(status string, content ...any) object {
 	return object{"id": "msg_0", "type": "message", "role": "assistant", "status": status, "content": append([]any{}, content...)}
 }
 
-func (f *responsesFormat) whole(g *generation) object {
-	input := len(g.prompt.tokens)
-	return f.publish(g, "completed", []any{outputMessage("completed", outputText(g.text()))}, object{
-		"input_tokens": input, "output_tokens": g.output, "total_tokens": input + g.output,
-		"input_tokens_details": object{"cached_tokens": g.cached}, "output_tokens_details": object{"reasoning_tokens": 0}})
+// ending is the status of an answer that reached its limit, as every simulated one does.
+func (f *responsesFormat) ending() string {
+	if f.call.isLlama() {
+		return "completed"
+	}
+	return "incomplete"
 }
 
+func (f *responsesFormat) whole(g *generation) object {
+	input := len(g.prompt.tokens)
+	usage := object{"input_tokens": input, "output_tokens": g.output, "total_tokens": input + g.output,
+		"input_tokens_details": object{"cached_tokens": g.cached}}
+	if !f.call.isLlama() {
+		usage["output_tokens_details"] = object{"reasoning_tokens": 0}
+	}
+	return f.publish(g, f.ending(), []any{outputMessage(f.ending(), outputText(g.text()))}, usage)
+}
+
+// event numbers an event and says where its content belongs, neither of which llama.cpp does.
 func (f *responsesFormat) event(name string, value object) []byte {
 	value["sequence_number"] = f.sequence
 	f.sequence++
+	if f.call.isLlama() {
+		for _, key := range []string{"sequence_number", "output_index", "content_index"} {
+			delete(value, key)
+		}
+	}
 	return namedEvent(name, value)
 }
 
@@ -142,9 +161,19 @@ func (f *responsesFormat) partEvent(name, key string, value any) []byte {
 	return f.event(name, object{"item_id": "msg_0", "output_index": 0, "content_index": 0, key: value})
 }
 
-func (f *responsesFormat) opening(g *generation) []byte {
+// preamble comes before the prefill.
+func (f *responsesFormat) preamble(g *generation) []byte {
+	response := f.publish(g, "in_progress", []any{}, nil)
+	if f.call.isLlama() {
+		response = object{"id": g.id, "object": "response", "status": "in_progress"}
+	}
 	return slices.Concat(
-		f.event("response.created", object{"response": f.publish(g, "in_progress", []any{}, nil)}),
+		f.event("response.created", object{"response": response}),
+		f.event("response.in_progress", object{"response": response}))
+}
+
+func (f *responsesFormat) opening(*generation) []byte {
+	return slices.Concat(
 		f.event("response.output_item.added", object{"output_index": 0, "item": outputMessage("in_progress")}),
 		f.partEvent("response.content_part.added", "part", outputText("")))
 }
@@ -154,6 +183,9 @@ func (f *responsesFormat) appendToken(events []byte, _ int, word string) []byte 
 }
 
 func (f *responsesFormat) closing(g *generation) []byte {
-	return append(f.partEvent("response.output_text.done", "text", g.text()),
-		f.event("response.completed", object{"response": f.whole(g)})...)
+	return slices.Concat(
+		f.partEvent("response.output_text.done", "text", g.text()),
+		f.partEvent("response.content_part.done", "part", outputText(g.text())),
+		f.event("response.output_item.done", object{"output_index": 0, "item": outputMessage("completed", outputText(g.text()))}),
+		f.event("response."+f.ending(), object{"response": f.whole(g)}))
 }

@@ -48,7 +48,7 @@ func routeTable(flavor Flavor) []route {
 		routes(http.MethodGet, (*call).realtime, "/v1/realtime"),
 		withJSON((*call).tokenizeRoute, "/tokenize"),
 		withJSON((*call).detokenize, "/detokenize"),
-		routes(http.MethodGet, (*call).ok, "/health"),
+		routes(http.MethodGet, (*call).health, "/health"),
 		routes(http.MethodGet, (*call).listModels, "/v1/models"),
 		routes(http.MethodGet, (*call).metrics, "/metrics"),
 	)
@@ -93,6 +93,9 @@ func (e *Engine) mount() {
 		handle(r.method+" "+r.path, r.serve)
 	}
 	handle("/", func(c *call) error {
+		if c.isLlama() {
+			return refuse(http.StatusNotFound, "File Not Found")
+		}
 		c.json(http.StatusNotFound, object{"detail": "Not Found"})
 		return nil
 	})

@@ -139,7 +139,7 @@ func generated(a daemontest.Answer, id string) (text string, ended bool, err err
 		case ended || !isData || data != "[DONE]" && json.Unmarshal([]byte(data), &d) != nil || d.ID != "" && !strings.HasSuffix(d.ID, "-"+id):
 			return "", false, fmt.Errorf("the event %q does not belong here", event)
 		default:
-			ended = data == "[DONE]" || d.Type == "message_stop" || d.Type == "response.completed"
+			ended = data == "[DONE]" || d.Type == "message_stop" || d.Type == "response.incomplete"
 		}
 		all.WriteString(d.text())
 	}
