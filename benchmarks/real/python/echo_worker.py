@@ -65,7 +65,9 @@ class EchoWorker(WorkerBase):  # type: ignore[misc]
         return ("embed",) if self.pooling else ("generate",)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:
-        spec = AttentionSpec(block_size=self.cache_config.block_size, num_kv_heads=1, head_size=64, dtype=torch.bfloat16)
+        spec = AttentionSpec(
+            block_size=self.cache_config.block_size, num_kv_heads=1, head_size=64, dtype=torch.bfloat16
+        )
         return {"model.layers.0.self_attn.attn": FullAttentionManager.layer_config(spec)}
 
     def get_supported_kv_cache_layouts(self) -> list[str]:

@@ -34,7 +34,9 @@ def test_count_tokens(ant: anthropic.Anthropic) -> None:
 def test_tool_round_trip(ant: anthropic.Anthropic) -> None:
     tools: list[ToolParam] = [{"name": "weather", "input_schema": CITY}]
     choice: ToolChoiceParam = {"type": "any"} if must_force_tools() else {"type": "auto"}
-    with ant.messages.stream(model="smol", messages=say(WEATHER), tools=tools, tool_choice=choice, max_tokens=60) as stream:
+    with ant.messages.stream(
+        model="smol", messages=say(WEATHER), tools=tools, tool_choice=choice, max_tokens=60
+    ) as stream:
         call = next(block for block in stream.get_final_message().content if block.type == "tool_use")
     assert (call.name, call.input) == ("weather", {"city": "Paris"})
     history: list[MessageParam] = [
@@ -59,7 +61,9 @@ def test_errors(ant: anthropic.Anthropic) -> None:
 @llamacpp
 @vllm
 def test_cancellation(ant: anthropic.Anthropic) -> None:
-    with ant.messages.stream(model="smol", messages=say("Count from 1 to 1000."), max_tokens=8000, extra_body=ENDLESS) as stream:
+    with ant.messages.stream(
+        model="smol", messages=say("Count from 1 to 1000."), max_tokens=8000, extra_body=ENDLESS
+    ) as stream:
         next(stream.text_stream)
         assert inflight() == 1
     wait_until_idle()
@@ -80,7 +84,10 @@ def test_cut_stream_raises(ant: anthropic.Anthropic) -> None:
 
 @simulator
 def test_overload(ant: anthropic.Anthropic) -> None:
-    with ant.messages.create(model="busy", messages=say("hi"), max_tokens=16, stream=True), pytest.raises(anthropic.RateLimitError) as refusal:
+    with (
+        ant.messages.create(model="busy", messages=say("hi"), max_tokens=16, stream=True),
+        pytest.raises(anthropic.RateLimitError) as refusal,
+    ):
         ant.messages.create(model="busy", messages=say("hi"), max_tokens=1)
     assert refusal.value.type == "rate_limit_error"
     wait_until_idle()

@@ -40,14 +40,18 @@ def test_stream_equals_whole_answer(oai: openai.OpenAI) -> None:
 @llamacpp
 @vllm
 def test_completions(oai: openai.OpenAI) -> None:
-    chunks = oai.completions.create(model="smol", prompt="«Paris» is a city. The capital of France is", max_tokens=4, stream=True)
+    chunks = oai.completions.create(
+        model="smol", prompt="«Paris» is a city. The capital of France is", max_tokens=4, stream=True
+    )
     assert "Paris" in "".join(chunk.choices[0].text for chunk in chunks)
 
 
 @llamacpp
 @vllm
 def test_tool_round_trip(oai: openai.OpenAI) -> None:
-    tools: list[ChatCompletionFunctionToolParam] = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    tools: list[ChatCompletionFunctionToolParam] = [
+        {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+    ]
     with oai.chat.completions.stream(
         model="smol",
         messages=say(WEATHER),
@@ -61,12 +65,17 @@ def test_tool_round_trip(oai: openai.OpenAI) -> None:
     assert (name, "".join(arguments.split())) == ("weather", '{"city":"Paris"}')
     history: list[ChatCompletionMessageParam] = [
         *say(WEATHER),
-        {"role": "assistant", "tool_calls": [{"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}]},
+        {
+            "role": "assistant",
+            "tool_calls": [{"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}],
+        },
         {"role": "tool", "tool_call_id": call.id, "content": "«Sunny»"},
     ]
     usage = oai.chat.completions.create(model="smol", messages=history, tools=tools, max_tokens=4).usage
     assert usage and usage.prompt_tokens_details
-    assert (usage.prompt_tokens_details.cached_tokens or 0) > usage.prompt_tokens // 2, "the result went to a cold engine"
+    assert (usage.prompt_tokens_details.cached_tokens or 0) > usage.prompt_tokens // 2, (
+        "the result went to a cold engine"
+    )
 
 
 @llamacpp
@@ -85,12 +94,16 @@ def test_errors(oai: openai.OpenAI) -> None:
 @llamacpp
 @vllm
 def test_cancellation(oai: openai.OpenAI) -> None:
-    with oai.chat.completions.create(model="smol", messages=say("Count."), max_tokens=8000, stream=True, extra_body=ENDLESS) as stream:
+    with oai.chat.completions.create(
+        model="smol", messages=say("Count."), max_tokens=8000, stream=True, extra_body=ENDLESS
+    ) as stream:
         next(stream)
         assert inflight() == 1
     wait_until_idle()
     with pytest.raises(openai.APITimeoutError):
-        oai.chat.completions.create(model="smol", messages=say("Count."), max_tokens=8000, extra_body=ENDLESS, timeout=1)
+        oai.chat.completions.create(
+            model="smol", messages=say("Count."), max_tokens=8000, extra_body=ENDLESS, timeout=1
+        )
     wait_until_idle()
 
 
@@ -108,9 +121,13 @@ def test_response_chains(oai: openai.OpenAI) -> None:
     """An engine knows only its own responses, so a follow-up that strays is a 404."""
     engines = set()
     for chain in range(24):
-        first = oai.responses.with_raw_response.create(model="smol", input=f"{chain} {random.random()}", max_output_tokens=3)
+        first = oai.responses.with_raw_response.create(
+            model="smol", input=f"{chain} {random.random()}", max_output_tokens=3
+        )
         engines.add(first.headers["x-warmpath-endpoint"])
-        events = oai.responses.create(model="smol", input="More.", previous_response_id=first.parse().id, max_output_tokens=3, stream=True)
+        events = oai.responses.create(
+            model="smol", input="More.", previous_response_id=first.parse().id, max_output_tokens=3, stream=True
+        )
         (second,) = [event.response.id for event in events if event.type == "response.created"]
         third = oai.responses.create(model="smol", input="More.", previous_response_id=second, max_output_tokens=3)
         assert oai.responses.retrieve(third.id).output_text == third.output_text != ""
@@ -155,7 +172,10 @@ def test_cut_streams_raise(oai: openai.OpenAI) -> None:
 
 @simulator
 def test_overload(oai: openai.OpenAI) -> None:
-    with oai.chat.completions.create(model="busy", messages=say("hi"), stream=True), pytest.raises(openai.RateLimitError) as refusal:
+    with (
+        oai.chat.completions.create(model="busy", messages=say("hi"), stream=True),
+        pytest.raises(openai.RateLimitError) as refusal,
+    ):
         oai.chat.completions.create(model="busy", messages=say("hi"))
     assert int(refusal.value.response.headers["retry-after"]) >= 1
     wait_until_idle()
