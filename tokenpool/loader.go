@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"warmpath/assets"
+	"warmpath/tokenpool/native"
 )
 
 // fullRetryInterval is how often a failed load is repeated although no file seems to have changed.
@@ -108,6 +109,7 @@ func (p *Pool) load(ctx context.Context) {
 			stop := context.AfterFunc(ctx, r.cancel)
 			p.rebuild(r.ctx, r.config, true)
 			stop()
+			native.ReturnMemory()
 			r.finish()
 		case <-retry.C:
 			if p.latestReload() != nil {
@@ -160,6 +162,7 @@ func (p *Pool) rebuild(ctx context.Context, config Config, isReload bool) {
 			}
 		} else {
 			p.fill(e, previous, old, next)
+			native.ReturnMemory()
 		}
 		next.entries[name] = e
 	}

@@ -102,7 +102,8 @@ func (p *Pool) Run(ctx context.Context) error {
 	workers.Go(func() { p.work(&p.queue.slow) })
 	stop := context.AfterFunc(ctx, p.queue.close)
 	defer stop()
-	p.load(ctx)
+	// glibc keeps a heap for each thread. On one thread, each load reuses what the last one freed.
+	onOwnThread(func() { p.load(ctx) })
 	p.queue.close()
 	workers.Wait()
 	return nil

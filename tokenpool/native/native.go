@@ -6,7 +6,14 @@ package native
 
 /*
 #cgo LDFLAGS: -L${SRCDIR}/lib -ltokenizers -ldl -lm -lstdc++
+#include <malloc.h>
 #include "native.h"
+
+static void trim_heap(void) {
+#ifdef __GLIBC__
+	malloc_trim(0);
+#endif
+}
 */
 import "C"
 
@@ -37,6 +44,10 @@ var handles atomic.Int64
 
 // OpenHandles returns how many tokenizers, renderers and prompts hold native memory.
 func OpenHandles() int { return int(handles.Load()) }
+
+// ReturnMemory gives freed native memory back to the system. Loading a tokenizer frees several
+// times its size, which glibc would otherwise keep.
+func ReturnMemory() { C.trim_heap() }
 
 type failure struct {
 	kind    error
