@@ -57,7 +57,7 @@ func TestFiguresOfAKnownTrace(t *testing.T) {
 func TestAgentConversationsShareNothing(t *testing.T) {
 	dir := t.TempDir()
 	write(t, dir, "a.json", agentSample)
-	write(t, dir, "b.json", agentSample)
+	write(t, dir, "B.JSON", agentSample)
 	write(t, dir, "README", "not a trace")
 	trace := mustLoad(t, dir)
 	var times []time.Duration

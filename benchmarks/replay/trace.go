@@ -73,7 +73,7 @@ func Load(path string) (*Trace, error) {
 			return nil, err
 		}
 		data = bytes.TrimPrefix(data, []byte("\ufeff"))
-		if filepath.Ext(file) == ".json" {
+		if isJSON(file) {
 			err = t.addAgent(data, uint64(i), agentStartWindow*time.Duration(i)/time.Duration(len(files)))
 		} else {
 			err = t.addMooncake(data)
@@ -89,11 +89,13 @@ func Load(path string) (*Trace, error) {
 	return t, nil
 }
 
+func isJSON(name string) bool { return strings.EqualFold(filepath.Ext(name), ".json") }
+
 func jsonFiles(dir string) ([]string, error) {
 	entries, err := os.ReadDir(dir)
 	var files []string
 	for _, entry := range entries {
-		if filepath.Ext(entry.Name()) == ".json" {
+		if isJSON(entry.Name()) {
 			files = append(files, filepath.Join(dir, entry.Name()))
 		}
 	}
