@@ -15,6 +15,10 @@ const (
 	// admitShare is how much of the queue timeout a newcomer's expected wait may be. One that would
 	// probably time out is better refused now.
 	admitShare = 0.8
+	// When desertedShare of recent waiters have given up, the last within desertedFor, the wait is longer
+	// than clients will bear.
+	desertedShare = 0.25
+	desertedFor   = 5 * time.Second
 )
 
 // A waiter is a request in the waiting room.
@@ -39,13 +43,15 @@ type waiter struct {
 type waitingRoom struct {
 	length atomic.Int64 // of queue; written under mu
 
-	mu        sync.Mutex
-	queue     admission.Queue[*waiter]
-	wanted    map[*Endpoint]struct{} // the waiters' candidates
-	overdue   int                    // waiters at that stage
-	finished  []*waiter              // to be told once mu is unlocked
-	wakeAt    time.Duration
-	stopTimer func() bool // of the timer for wakeAt; nil when there is none
+	mu         sync.Mutex
+	queue      admission.Queue[*waiter]
+	wanted     map[*Endpoint]struct{} // the waiters' candidates
+	overdue    int                    // waiters at that stage
+	finished   []*waiter              // to be told once mu is unlocked
+	deserted   float64                // the moving share of waiters that gave up rather than were placed
+	desertedAt time.Duration
+	wakeAt     time.Duration
+	stopTimer  func() bool // of the timer for wakeAt; nil when there is none
 }
 
 // enqueue adds a request to the waiting room, which it may leave at once.
@@ -64,6 +70,11 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	r := &s.room
 	r.mu.Lock()
 	defer s.unlockRoom()
+	if r.deserted > desertedShare && p.arrived-r.desertedAt < desertedFor {
+		// Oldest first would spend the engines on requests that are about to be abandoned, and answer
+		// none. Newest first answers as many as they can serve.
+		w.Rank -= 2 * p.arrived
+	}
 	if r.wanted == nil {
 		r.wanted = map[*Endpoint]struct{}{}
 	}
@@ -154,6 +165,8 @@ func (s *Scheduler) leave(w *waiter, cause error) {
 	if w.Queued() {
 		now := s.clock.Now()
 		s.metrics.abandoned.Inc()
+		s.room.deserted += (1 - s.room.deserted) / meanSamples
+		s.room.desertedAt = now
 		s.finish(w, cause, now)
 		s.pass(now)
 	}
@@ -182,6 +195,7 @@ func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
 	r := &s.room
 	if err == nil {
 		r.queue.Serve(&w.Entry)
+		r.deserted -= r.deserted / meanSamples
 		s.metrics.queueing.observe(now - w.pick.arrived)
 	} else {
 		r.queue.Remove(&w.Entry)

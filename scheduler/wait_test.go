@@ -262,6 +262,38 @@ func TestLeaverFreesItsPlace(t *testing.T) {
 	})
 }
 
+func TestImpatientClientsStillGetAnswersInAnOverloadWithNoLimits(t *testing.T) {
+	withFleet(t, 1, Options{}, func(f *fixture) {
+		f.teach(0, 10_000) // two of these prompts a second, and six arrive
+		const rounds = 60
+		prefill := make(chan struct{}, 1)
+		var answered atomic.Int32
+		var wg sync.WaitGroup
+		for i := range 6 * rounds {
+			time.Sleep(time.Second / 6)
+			wg.Go(func() {
+				ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+				defer cancel()
+				var ticket Ticket
+				if f.Acquire(ctx, f.chat("", words(-1-i, 5000)), &ticket) != nil {
+					return
+				}
+				defer ticket.Release()
+				prefill <- struct{}{}
+				time.Sleep(time.Second / 2)
+				<-prefill
+				ticket.FirstToken()
+				if time.Sleep(time.Second); ctx.Err() == nil {
+					answered.Add(1)
+				}
+			})
+		}
+		if wg.Wait(); answered.Load() < 2*rounds*9/10 {
+			f.Errorf("%d answered in time, of a possible %d", answered.Load(), 2*rounds)
+		}
+	})
+}
+
 func TestPoolLimitSpansEndpointsAndReloads(t *testing.T) {
 	withFleet(t, 3, Options{PoolLimits: map[string]int{"short": 2}}, func(f *fixture) {
 		in := func(pool string, i int) *attempt {
