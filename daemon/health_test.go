@@ -126,6 +126,7 @@ func TestFrozenEngineWithGoodProbesGoes(t *testing.T) {
 	answers := make(chan daemontest.Answer)
 	for n := range 2 {
 		go func() { answers <- d.Chat(chat{Turns: unique(n).Turns, Stream: true}) }()
+		daemontest.Eventually(t, "the request to arrive", func() bool { return engines[0].Count()+engines[1].Count() > n })
 	}
 	d.WaitState(urls[0], api.StateUnhealthy)
 	if reason := d.Endpoint(urls[0]).Reason; !strings.Contains(reason, "no progress") {
