@@ -3,7 +3,7 @@ package edge
 import (
 	"context"
 	"errors"
-	"net"
+	"io"
 	"net/netip"
 	"runtime/debug"
 	"slices"
@@ -22,6 +22,12 @@ const lingerTime = 4 * time.Second
 // ErrClientStalled means that a client read nothing for Limits.WriteTimeout.
 var ErrClientStalled = errors.New("the client stopped reading")
 
+// Duplex is a connection that no longer speaks HTTP.
+type Duplex interface {
+	io.ReadWriteCloser
+	SetWriteDeadline(t time.Time) error
+}
+
 // link is the socket under a Conn.
 type link interface {
 	write(parts [][]byte, timeout time.Duration) error
@@ -30,7 +36,8 @@ type link interface {
 	closeWrite()
 	// close leads to Conn.linkClosed, and so must be called without Conn.mu.
 	close(reset bool)
-	detach() (net.Conn, error)
+	// detach leaves the link as it was if it fails.
+	detach() (Duplex, error)
 	control(f func(fd int)) bool
 	// trim lets go of spare read buffers.
 	trim()
@@ -133,14 +140,17 @@ func (c *Conn) ReleaseBody() {
 func (c *Conn) Control(f func(fd int)) bool { return c.link.control(f) }
 
 // Hijack hands the connection over, with any bytes that followed the request. The handler must
-// close it before Serve returns, and when the context ends.
-func (c *Conn) Hijack() (net.Conn, []byte, error) {
+// close it before Serve returns, and when the context ends. After an error it can still answer.
+func (c *Conn) Hijack() (Duplex, []byte, error) {
 	c.mu.Lock()
 	c.hijacked = true
 	c.mu.Unlock()
 	conn, err := c.link.detach()
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	if c.hijacked = err == nil; !c.hijacked && c.gone {
+		c.cancel()
+	}
 	return conn, slices.Clone(c.backlog.bytes), err
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io"
 	"net"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -153,12 +154,12 @@ func (p *polled) close(reset bool) {
 	p.conn.Close()
 }
 
-func (p *polled) detach() (net.Conn, error) {
+func (p *polled) detach() (Duplex, error) {
 	duplicate, err := -1, net.ErrClosed
 	p.control(func(fd int) { duplicate, err = unix.FcntlInt(uintptr(fd), unix.F_DUPFD_CLOEXEC, 0) })
-	p.conn.Close()
 	if err != nil {
 		return nil, err
 	}
-	return adopt(duplicate)
+	p.conn.Close()
+	return os.NewFile(uintptr(duplicate), "client"), nil
 }

@@ -168,8 +168,9 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 			c.link.offer([]byte("HTTP/1.1 100 Continue\r\n\r\n"))
 		}
 	}
-	if r.Length > 0 && !c.body.grow(c.server, int(min(r.Length, trustedLength))) {
-		return nil, c.errMemory()
+	// Making room now saves copying later, but bodies that never come mustn't crowd out real ones.
+	if r.Length > 0 && c.server.buffered.Load() < int64(limits.BufferedBytes/4) {
+		c.body.grow(c.server, int(min(r.Length, trustedLength, int64(limits.BufferedBytes/4))))
 	}
 	c.framing, c.framed, c.phase = http1.RequestBody(&r.Request), 0, readingBody
 	return data, nil

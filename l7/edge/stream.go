@@ -103,7 +103,7 @@ func (s *stream) close(reset bool) {
 	s.socket.Close()
 }
 
-func (s *stream) detach() (net.Conn, error) {
+func (s *stream) detach() (Duplex, error) {
 	s.detached.Store(true)
 	_ = s.conn.SetReadDeadline(time.Unix(1, 0))
 	<-s.stopped

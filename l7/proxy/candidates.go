@@ -17,7 +17,7 @@ import (
 func (x *exchange) narrow() *openai.Error {
 	p := x.plan
 	pool := ""
-	if !x.route.Is(openai.Cheap) && len(x.view.Rules) > 0 {
+	if len(x.view.Rules) > 0 && (!x.route.Is(openai.Cheap) || x.route.Is(openai.WebSocket)) {
 		rule := x.view.Rules.Match(&rules.Facts{
 			Model: p.name, Tokens: p.neededTokens(), Exact: p.exact,
 			Tools: p.decoded.Tools, Thinking: p.decoded.Thinking, Stream: p.decoded.Stream, Headers: &x.request.Header,

@@ -4,17 +4,24 @@ import (
 	"context"
 	"errors"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"slices"
 	"time"
+
+	"warmpath/l7/edge"
 )
 
 // tunnel joins the client to an engine that has accepted a WebSocket, until either closes.
 // The session holds its lease throughout. It may be silent for as long as it likes.
 func (x *exchange) tunnel(l *leg, fromEngine []byte) *fault {
 	l.succeeded()
+	client, fromClient, err := x.client.Hijack()
+	if err != nil {
+		x.refuse(errRetryLater("overloaded", "the balancer has no file descriptor to spare"))
+		return nil
+	}
+	defer client.Close()
 	x.startHead(http.StatusSwitchingProtocols)
 	x.copyFields(&l.conn.Response)
 	opening := slices.Concat(x.head, []byte(upgradeFields), crlf, fromEngine)
@@ -23,10 +30,6 @@ func (x *exchange) tunnel(l *leg, fromEngine []byte) *fault {
 	x.dropPlan()
 	x.started = true
 
-	client, fromClient, err := x.client.Hijack()
-	if !x.wrote(err) {
-		return nil
-	}
 	engine := l.conn.NetConn()
 	_ = engine.SetDeadline(time.Time{})
 	hangUp := func() {
@@ -48,7 +51,7 @@ func (x *exchange) tunnel(l *leg, fromEngine []byte) *fault {
 }
 
 // pump copies until from ends. It blames from's side for anything but a clean close.
-func pump(to, from net.Conn, first []byte, patience time.Duration, side EndedBy) EndedBy {
+func pump(to, from edge.Duplex, first []byte, patience time.Duration, side EndedBy) EndedBy {
 	buffer := make([]byte, 8<<10)
 	for data := first; ; {
 		if len(data) > 0 {
