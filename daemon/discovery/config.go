@@ -102,7 +102,7 @@ func (d DNS) Validate() error {
 	case d.recordType() != "A" && d.recordType() != "SRV":
 		return fmt.Errorf("type %q is unknown; use A (which takes AAAA records too) or SRV", d.Type)
 	case d.recordType() == "A" && (d.Port < 1 || d.Port > 65535):
-		return errors.New("A records carry no port; set port to the engines' port, from 1 to 65535")
+		return errors.New("address records carry no port; set port to the engines' port, from 1 to 65535")
 	case d.recordType() == "SRV" && d.Port != 0:
 		return errors.New("SRV records carry their own ports; remove port")
 	case d.Scheme != "" && d.Scheme != "http" && d.Scheme != "https":

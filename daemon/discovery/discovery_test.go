@@ -209,7 +209,7 @@ func TestValidateNamesTheCause(t *testing.T) {
 		"files[0]: interval 5ns":          {Files: []File{{Path: "f", Interval: 5}}},
 		"dns[0]: name is missing":         {DNS: []DNS{{}}},
 		"not a DNS name":                  {DNS: []DNS{{Name: "http://a.test"}}},
-		"A records carry no port":         {DNS: []DNS{{Name: "a.test"}}},
+		"records carry no port":           {DNS: []DNS{{Name: "a.test"}}},
 		"remove port":                     {DNS: []DNS{{Name: "_http._tcp.a.test", Port: 1}}},
 		`type "MX"`:                       {DNS: []DNS{{Name: "a.test", Type: "MX"}}},
 		`scheme "grpc"`:                   {DNS: []DNS{{Name: "a.test", Port: 1, Scheme: "grpc"}}},

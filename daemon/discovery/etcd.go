@@ -299,7 +299,7 @@ func (s *etcdSession) renew(ctx context.Context) error {
 	if time.Since(s.renewed) < ttl/4 {
 		return nil
 	}
-	var err error = rpctypes.ErrLeaseNotFound
+	err := rpctypes.ErrLeaseNotFound
 	if s.lease != clientv3.NoLease {
 		_, err = s.client.KeepAliveOnce(ctx, s.lease)
 	}

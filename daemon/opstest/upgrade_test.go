@@ -140,7 +140,7 @@ func TestResponsesKeepTheirOwnerOverAnUpgrade(t *testing.T) {
 
 	sent := func() (n int) {
 		for _, e := range fleet {
-			n += int(e.Count())
+			n += e.Count()
 		}
 		return n
 	}
