@@ -9,7 +9,9 @@ import (
 	"testing"
 	"time"
 
+	"warmpath/assets/demo"
 	"warmpath/benchmarks/engine"
+	"warmpath/daemon/daemontest"
 )
 
 func gzipped(text string) string {
@@ -203,5 +205,41 @@ func TestCORSWhereConfigured(t *testing.T) {
 	}
 	if a := d.Chat(say("hi"), "Origin", "https://other.example", "X-Api-Key", "key"); a.Header.Get(allow) != "" {
 		t.Errorf("another origin got %v", a.Header)
+	}
+}
+
+// A crash in the native library would take the test's process with it.
+func TestOddBodiesPassThroughTheTokenizer(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	if err := demo.Write(dir); err != nil {
+		t.Fatal(err)
+	}
+	// Without /tokenize the engine can't disagree with the local tokenizer.
+	url := startEngine(t, engine.Options{Unmounted: []string{"/tokenize"}}).URL
+	d := daemontest.Start(t, daemontest.Options{YAML: exactly, Endpoints: []string{url}, Tokenizers: map[string]string{"demo": dir}})
+	eventually(t, "an exact count", func() bool {
+		return d.Chat(say("hi")).Status == 200 && d.Metric("warmpath_tokenize_total", `outcome="exact"`) > 0
+	})
+	nested := func(depth int) string { return strings.Repeat(`[`, depth) + strings.Repeat(`]`, depth) }
+	message := func(members string) string { return `"messages":[{` + members + `}]` }
+	for _, members := range []string{
+		`"tools":[{"type":"function","function":{"name":"f","parameters":{"a":` + nested(4000) + `}}}]`,
+		`"chat_template_kwargs":{"a":` + nested(4000) + `,"messages":7,"range":null}`,
+		message(`"role":"user","content":` + nested(4000)),
+		message(`"role":"assistant","tool_calls":[{"type":"function","function":{"name":"f","arguments":"` + nested(200_000) + `"}}]`),
+		message(`"role":"user","content":"\u0000\ud800\udc00\udc00\ud800` + "\xff\xc0" + `"`),
+		message(`"role":"user","content":"` + strings.Repeat("a", 200_000) + `"`),
+		message(`"role":null,"content":1e999`),
+		`"messages":[],"continue_final_message":true,"truncate_prompt_tokens":-9223372036854775808`,
+		`"chat_template":"{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}{{ 'a' * 99999999999 }}"`,
+	} {
+		if a := d.Post(chatPath, with(say("hi").JSON(), members)); a.Status != 200 && a.Status != 400 {
+			t.Errorf("%.80s: %s", members, show(a))
+		}
+	}
+	before := d.Metric("warmpath_tokenize_total", `outcome="exact"`)
+	if d.Chat(say("still counted")); d.Metric("warmpath_tokenize_total", `outcome="exact"`) != before+1 || d.Metric("warmpath_panics_total") != 0 {
+		t.Errorf("the tokenizer no longer works: %+v", d.Status().Tokenizers)
 	}
 }

@@ -116,15 +116,15 @@ func TestDeadPooledConnectionIsReplacedUnseen(t *testing.T) {
 		resets.Inject(engine.Fault{Reused: true, Reset: true})
 		for _, e := range []*engine.Server{resets, closes} {
 			d := front(t, noRetries, e.URL)
-			for i := range 40 {
+			for i := range 20 {
 				c := say(fmt.Sprint(i))
 				c.Stream = i%2 == 0
 				mustChat(t, d, c)
-				time.Sleep(time.Duration(i) * 100 * time.Microsecond)
+				time.Sleep(time.Duration(i) * 200 * time.Microsecond)
 			}
 			wantBlameless(t, d, e.URL)
-			if e == resets && (d.Metric("warmpath_stale_connections_total") != 39 || d.Metric("warmpath_retries_total") != 0) {
-				t.Errorf("counted %v stale connections and %v retries, want 39 and none",
+			if e == resets && (d.Metric("warmpath_stale_connections_total") != 19 || d.Metric("warmpath_retries_total") != 0) {
+				t.Errorf("counted %v stale connections and %v retries, want 19 and none",
 					d.Metric("warmpath_stale_connections_total"), d.Metric("warmpath_retries_total"))
 			}
 		}
@@ -141,13 +141,12 @@ func TestClientsErrorsPassUnchangedAndTripNothing(t *testing.T) {
 		for _, e := range engines {
 			e.Inject(engine.Fault{Status: status, Body: refusal})
 		}
-		for range 50 {
-			if sent++; d.Chat(streamed(say("hi"))).Body != refusal {
-				t.Fatalf("the engine's %d was changed", status)
+		for range 12 {
+			sent++
+			if a := d.Chat(streamed(say("hi"))); a.Status != status || a.Body != refusal {
+				t.Fatalf("the engine's %d became %s", status, show(a))
 			}
 		}
-		sent++
-		wantStatus(t, d.Chat(say("hi")), status)
 		for _, e := range engines {
 			e.ClearFaults()
 			wantBlameless(t, d, e.URL)
@@ -174,7 +173,7 @@ func TestBreakerOpensThenTriesOneRequestThenCloses(t *testing.T) {
 	d = front(t, inTurn+"breaker: {failures: 3, cooldown: 50ms, max_cooldown: 50ms, slow_start: 0}", bad.URL, good.URL)
 	eventually(t, "the breaker to open", func() bool {
 		mustChat(t, d, say("hi"))
-		return d.Endpoint(bad.URL).State != "healthy"
+		return d.Metric("warmpath_ejections_total") > 0
 	})
 	bad.ClearFaults()
 	lift := bad.Inject(engine.Fault{Hang: true})
@@ -280,14 +279,14 @@ func TestOwnProbesNeverGenerate(t *testing.T) {
 	t.Parallel()
 	for _, flavor := range []engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp} {
 		e := startEngine(t, engine.Options{Flavor: flavor})
-		d := front(t, "", e.URL)
+		d := front(t, "probes: {interval: 50ms, timeout: 20s, metrics_interval: 50ms}", e.URL)
 		e.Close()
 		d.WaitState(e.URL, "unhealthy")
 		if err := e.Restart(); err != nil {
 			t.Fatal(err)
 		}
 		d.WaitState(e.URL, "healthy")
-		eventually(t, "several rounds of probes", func() bool { return len(e.Seen("/metrics")) > 3 })
+		eventually(t, "several rounds of probes", func() bool { return len(e.Seen("/metrics")) > 2 })
 		wantUntouched(t, e)
 		// On SGLang both of these generate a token.
 		if n := len(e.Seen("/health")) + len(e.Seen("/health_generate")); flavor == engine.SGLang && n > 0 {

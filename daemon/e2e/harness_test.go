@@ -72,7 +72,16 @@ type fronter func(t *testing.T, yaml string, endpoints ...string) *balancer
 
 func front(t *testing.T, yaml string, endpoints ...string) *balancer {
 	t.Helper()
-	return daemontest.Start(t, daemontest.Options{YAML: yaml, Endpoints: endpoints, FastPath: "off"})
+	return frontOn(t, "off", yaml, endpoints)
+}
+
+func frontOn(t *testing.T, fastPath, yaml string, endpoints []string) *balancer {
+	t.Helper()
+	if !strings.Contains(yaml, "probes:") {
+		// Probes at the harness's own pace would take most of the suite's time.
+		yaml += "\nprobes: {interval: 200ms, timeout: 20s, models_interval: 500ms}"
+	}
+	return daemontest.Start(t, daemontest.Options{YAML: yaml, Endpoints: endpoints, FastPath: fastPath})
 }
 
 // onBothPaths runs a test on plain sockets and on steered ones.
@@ -81,7 +90,7 @@ func onBothPaths(t *testing.T, test func(*testing.T, fronter)) {
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
 		test(t, func(t *testing.T, yaml string, endpoints ...string) *balancer {
 			t.Helper()
-			return daemontest.Start(t, daemontest.Options{YAML: yaml, Endpoints: endpoints, FastPath: fastPath})
+			return frontOn(t, fastPath, yaml, endpoints)
 		})
 	})
 }

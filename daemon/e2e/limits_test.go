@@ -182,3 +182,13 @@ func TestLargestBodyFitsTheSmallestTotal(t *testing.T) {
 	d := front(t, "limits: {body_bytes: 3000000, buffered_bytes: 3000000}", startEngine(t, engine.Options{}).URL)
 	wantReply(t, d.Post(chatPath, withImage(3_000_000-len(withImage(0)))), say("hi"))
 }
+
+// Announcing a body costs a client nothing, so it must not use up what other clients need.
+func TestAnnouncedBodiesDoNotStarveRealOnes(t *testing.T) {
+	t.Parallel()
+	d := front(t, "limits: {body_bytes: 1MiB, buffered_bytes: 4MiB}", startEngine(t, engine.Options{}).URL)
+	for range 64 {
+		dial(t, d).send(chatLine + "Expect: 100-continue\r\nContent-Length: 1000000\r\n\r\n").head()
+	}
+	mustChat(t, d, say("hi"))
+}

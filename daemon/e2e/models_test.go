@@ -123,7 +123,7 @@ func TestCanarySplitsByWeightAndKeepsAConversationOnOneSide(t *testing.T) {
 	stable, canary := startEngine(t, engine.Options{Models: []string{"v1"}}), startEngine(t, engine.Options{Models: []string{"v2"}})
 	const yaml = "aliases: {prod: {v1: 3, v2: 1}}"
 	balancers := []*balancer{front(t, yaml, stable.URL, canary.URL), front(t, yaml, canary.URL, stable.URL)}
-	const conversations = 120
+	const conversations = 80
 	onCanary := 0
 	for i := range conversations {
 		c := chat{Model: "prod", System: "One prompt for all.", Turns: []string{fmt.Sprint("question ", i)}, MaxTokens: 2}

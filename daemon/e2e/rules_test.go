@@ -180,3 +180,15 @@ func TestRuleNeedsTheCapabilityInItsAsset(t *testing.T) {
 		t.Errorf("got %v, want a refusal that names the model and the capability", err)
 	}
 }
+
+func TestRulesApplyToRealtimeSessions(t *testing.T) {
+	t.Parallel()
+	small, large := startEngine(t, engine.Options{}), startEngine(t, engine.Options{})
+	d := front(t, twoPools(small, large)+"rules: [{headers: {X-Team: banned}, reject: your team has no quota}, {pool: large}]")
+	wantRefusal(t, dial(t, d).send("GET /v1/realtime?model=demo HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: websocket\r\nX-Team: banned\r\n\r\n").answer(),
+		400, "your team has no quota")
+	for range 3 {
+		_ = openRealtime(t, d, "?model=demo").CloseNow()
+	}
+	wantUntouched(t, small)
+}
