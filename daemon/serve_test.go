@@ -169,7 +169,7 @@ func TestEnginesMayComeUpLater(t *testing.T) {
 		a, b := engines[0], engines[1]
 		a.Close()
 		b.Close()
-		d := daemontest.Start(t, options{Endpoints: urls, FastPath: fastPath, NoWait: true})
+		d := daemontest.Start(t, options{Endpoints: urls, FastPath: fastPath, NoWait: true, YAML: "policy: round-robin\nbreaker: {slow_start: 1h}"})
 		want(t, d.Chat(hello), http.StatusServiceUnavailable, `{"error":{`)
 		want(t, d.Get("/readyz"), http.StatusServiceUnavailable, `"message"`)
 		want(t, d.Get("/healthz"), http.StatusOK)
@@ -184,7 +184,9 @@ func TestEnginesMayComeUpLater(t *testing.T) {
 			n := 0
 			daemontest.Eventually(t, "the engine to serve", func() bool { n++; return d.Chat(unique(n)).Endpoint() == s.URL })
 			want(t, d.Get("/readyz"), http.StatusOK)
-			want(t, d.Chat(hello), http.StatusOK)
+		}
+		if first, second := d.Chat(hello).Endpoint(), d.Chat(hello).Endpoint(); first == second {
+			t.Errorf("both requests went to %q: the later engine doesn't get its full share", first)
 		}
 	})
 }

@@ -42,6 +42,8 @@ type engine struct {
 
 	healthy bool
 	reason  string
+	// served is set once the engine has been healthy.
+	served bool
 	// met is set while the metadata is known to be the running process's.
 	met bool
 	// vanished is set when the engine stopped listening, until it is known whether it restarted.

@@ -128,12 +128,14 @@ func (e *engine) setHealth(healthy bool, reason string) {
 	switch {
 	case healthy && !e.healthy:
 		e.logger.Info("endpoint is healthy", "engine", e.kind(), "models", len(e.models()))
-		if !first {
+		// Slow start is for an engine that failed, not for one that merely came up after the balancer.
+		if e.served {
 			for _, r := range e.ranks {
 				r.target.Recovered()
 			}
 			e.modelsDue.ring()
 		}
+		e.served = true
 	case !healthy && (e.healthy || first):
 		e.logger.Warn("endpoint is unhealthy", "cause", reason)
 	}

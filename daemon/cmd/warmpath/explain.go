@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -14,6 +15,9 @@ import (
 
 	"warmpath/l7/proxy"
 )
+
+// slowStartCost is what the scheduler adds to pass over an endpoint in slow start. It is shown as words.
+const slowStartCost = 1e6
 
 func runExplain(ctx context.Context, e *env, args []string) error {
 	flags := newFlags("explain [FILE] [--path PATH] [--header 'NAME: VALUE']... [--json]   (the request body is in FILE, or on stdin)")
@@ -87,6 +91,10 @@ func writeExplanation(w io.Writer, x *proxy.Explanation) error {
 			mark = "*"
 		}
 		var parts []string
+		if c.Costs.Balance > slowStartCost/2 {
+			c.Cost, c.Costs.Balance = c.Cost-slowStartCost, c.Costs.Balance-slowStartCost
+			c.Unavailable = cmp.Or(c.Unavailable, "slow start")
+		}
 		part := func(name string, seconds float64) {
 			if text := fmt.Sprintf("%.3f", seconds); strings.Trim(text, "-0.") != "" {
 				parts = append(parts, name+" "+text)

@@ -156,7 +156,7 @@ func TestCheckReportsMistakes(t *testing.T) {
 func TestExplainShowsTheCandidates(t *testing.T) {
 	a, b := engine.StartFor(t, engine.Options{}), engine.StartFor(t, engine.Options{})
 	other := engine.StartFor(t, engine.Options{Models: []string{"other"}})
-	d := daemontest.Start(t, daemontest.Options{Endpoints: []string{a.URL, b.URL, other.URL}, YAML: "rules: [{headers: {X-Team: b}, reject: not this team}]"})
+	d := daemontest.Start(t, daemontest.Options{Endpoints: []string{a.URL, b.URL, other.URL}, YAML: "breaker: {slow_start: 1000h}\nrules: [{headers: {X-Team: b}, reject: not this team}]"})
 	chat := daemontest.Chat{Turns: []string{strings.Repeat("A long question. ", 300)}}
 	warm := d.Chat(chat).Endpoint()
 	explain := func(args ...string) result {
@@ -165,4 +165,15 @@ func TestExplainShowsTheCandidates(t *testing.T) {
 	expectOutput(t, explain(), exitOK, `chat for demo, about \d+ prompt tokens`, "go to "+warm, `\* +`+warm+` +[1-9]\d+ +text`, other.URL+` +does not serve the model`)
 	expectOutput(t, explain("--json"), exitOK, `"choice": "`+warm)
 	expectOutput(t, explain("--header", "X-Team: b"), exitFailure, "not this team")
+
+	a.Close()
+	d.WaitState(a.URL, api.StateUnhealthy)
+	if err := a.Restart(); err != nil {
+		t.Fatal(err)
+	}
+	d.WaitHealthy()
+	daemontest.Eventually(t, "slow start to be shown", func() bool {
+		chat.Turns[0] += "?"
+		return regexp.MustCompile(a.URL + ` \(slow start\) .*% +-?\d\.\d+s`).MatchString(explain().stdout)
+	})
 }
