@@ -1,11 +1,14 @@
 package native
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
+	"reflect"
 	"slices"
 	"strings"
 	"testing"
+	"unicode/utf8"
 
 	"warmpath/assets/demo"
 )
@@ -60,7 +63,6 @@ func TestBadRequestsNameTheCause(t *testing.T) {
 		`{"messages":[]}`:               "messages is missing or empty",
 		`{"messages":"x"}`:              "messages must be an array",
 		`{"messages":[{}]}`:             "has no role",
-		`{"messages":` + deep:           "recursion limit",
 		`{"tools":[{"function":{}}]}`:   "name is missing",
 		`{"chat_template_kwargs":"{}"}`: "chat_template_kwargs must be an object",
 		`{"continue_final_message":true,` + hello[1:]: "needs add_generation_prompt",
@@ -74,10 +76,60 @@ func TestBadRequestsNameTheCause(t *testing.T) {
 			t.Errorf("the prompt %s: %v", prompt, err)
 		}
 	}
-	call := `{"messages":[{"role":"assistant","tool_calls":[{"function":{"arguments":"` + deep + `"}}]}]}`
-	if got, err := render(`{{ messages[0].tool_calls[0].function.arguments }}`, call); got != "{}" || err != nil {
-		t.Errorf("deep arguments gave %q, %v", got, err)
+	for _, body := range []string{deep, withArguments(deep), withArguments(`{"a":1` + strings.Repeat("0", 40) + `}`)} {
+		if _, err := render("x", body); !errors.Is(err, ErrUnsupported) {
+			t.Errorf("%.90s: %v", body, err)
+		}
 	}
+}
+
+func withArguments(arguments string) string {
+	quoted, _ := json.Marshal(arguments) // strings always encode
+	return `{"messages":[{"role":"assistant","tool_calls":[{"function":{"arguments":` + string(quoted) + `}}]}]}`
+}
+
+const showArguments = `{{ messages[0].tool_calls[0].function.arguments|tojson }}`
+
+func TestJSONIsReadAsInPython(t *testing.T) {
+	for arguments, want := range map[string]string{
+		`{"a":[NaN,-Infinity,-0,-0.0,1E2,1e999,123456789012345678901234567890]}`: `{"a": [NaN, -Infinity, 0, -0.0, 100.0, Infinity, 123456789012345678901234567890]}`,
+		` {"a":1,"b":"\ud83d\ude42\/\u00e9","a":2} `:                             `{"a": 2, "b": "🙂/é"}`,
+		"{\"a\":\"raw\nnewline\"}":                                               `{}`, `{"a":01}`: `{}`, `{"a":1,}`: `{}`, `{"a":"\x"}`: `{}`, `{"a":1} x`: `{}`,
+	} {
+		if got, err := render(showArguments, withArguments(arguments)); got != want || err != nil {
+			t.Errorf("%s gave %s (%v), want %s", arguments, got, err, want)
+		}
+	}
+}
+
+// FuzzJSON compares our JSON reader with Go's, where Python agrees with Go.
+func FuzzJSON(f *testing.F) {
+	f.Add(`{"a":[1.5e3,-2,true,null,{}],"a\u0000":"` + strings.Repeat(`plain é \n\"\ud83d\ude42\ud800\u0041`, 9) + `"}`)
+	f.Add(`[1.,"\u12"]`)
+	renderer, err := NewRenderer(RendererOptions{Template: `{{ v|tojson }}`})
+	if err != nil {
+		f.Fatal(err)
+	}
+	defer renderer.Close()
+	f.Fuzz(func(t *testing.T, text string) {
+		body := `{"chat_template_kwargs":{"v":[` + text + `]},` + hello[1:]
+		prompt, err := renderer.Render([]byte(body))
+		var got, want any
+		if err == nil {
+			defer prompt.Close()
+		}
+		switch {
+		case !utf8.ValidString(text) || errors.Is(err, ErrUnsupported) || strings.ContainsAny(text, "NI"):
+		case !json.Valid([]byte(body)):
+			if err == nil {
+				t.Error("accepted what is not JSON")
+			}
+		case json.Unmarshal([]byte("["+text+"]"), &want) == nil:
+			if err != nil || json.Unmarshal(prompt.Text, &got) != nil || !reflect.DeepEqual(got, want) {
+				t.Errorf("read %v (%v), want %v", got, err, want)
+			}
+		}
+	})
 }
 
 const forever = `{% for a in range(10000) %}{% for b in range(10000) %}{% for c in range(10000) %}BODY{% endfor %}{% endfor %}{% endfor %}`

@@ -1,19 +1,17 @@
-//! The lists and dictionaries that templates see, and JSON read into them.
+//! The lists and dictionaries that templates see.
 //!
 //! Each knows its depth and size. Dropping, printing and comparing values all recurse, so a
 //! template that could nest them without limit could overflow the stack or never finish.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::sync::Arc;
 
 use minijinja::value::{Enumerator, Object, ObjectRepr, Tuple, ValueKind};
 use minijinja::{Error, State, Value};
-use serde::de::{self, Deserialize, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::python::invalid;
 
-/// Above serde_json's own limit of 128, so that a template can wrap any request.
+/// Above the limit on JSON, so that a template can wrap any request.
 const MAX_DEPTH: u32 = 320;
 const MAX_NODES: u32 = 4 << 20;
 /// A dictionary with more keys than this gets an index.
@@ -226,66 +224,4 @@ fn copy_into_data(state: &State, value: &Value, depth: u32) -> Result<Value, Err
         return Ok(Value::from(Tuple::from(items)));
     }
     Ok(List::value(items))
-}
-
-pub fn parse(json: &str) -> serde_json::Result<Value> {
-    serde_json::from_str(json).map(|Json(value)| value)
-}
-
-struct Json(Value);
-
-impl<'de> Deserialize<'de> for Json {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(JsonVisitor).map(Json)
-    }
-}
-
-struct JsonVisitor;
-
-impl<'de> Visitor<'de> for JsonVisitor {
-    type Value = Value;
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("JSON")
-    }
-
-    fn visit_unit<E: de::Error>(self) -> Result<Value, E> {
-        Ok(Value::from(()))
-    }
-
-    fn visit_bool<E: de::Error>(self, value: bool) -> Result<Value, E> {
-        Ok(Value::from(value))
-    }
-
-    fn visit_i64<E: de::Error>(self, value: i64) -> Result<Value, E> {
-        Ok(Value::from(value))
-    }
-
-    fn visit_u64<E: de::Error>(self, value: u64) -> Result<Value, E> {
-        Ok(Value::from(value))
-    }
-
-    fn visit_f64<E: de::Error>(self, value: f64) -> Result<Value, E> {
-        Ok(Value::from(value))
-    }
-
-    fn visit_str<E: de::Error>(self, value: &str) -> Result<Value, E> {
-        Ok(Value::from(value))
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut seq: A) -> Result<Value, A::Error> {
-        let mut items = Vec::new();
-        while let Some(Json(item)) = seq.next_element()? {
-            items.push(item);
-        }
-        Ok(List::value(items))
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Value, A::Error> {
-        let mut dict = Dict::default();
-        while let Some((Json(key), Json(value))) = map.next_entry()? {
-            dict.set(key, value);
-        }
-        Ok(dict.value())
-    }
 }

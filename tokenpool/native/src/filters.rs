@@ -68,15 +68,15 @@ pub fn environment() -> Environment<'static> {
         words.filter(|word| !word.is_empty()).count()
     });
     env.add_filter("float", |value: &Value, fallback: Option<Value>| {
-        let number = match value.as_str() {
-            Some(text) => text.trim().parse().ok(),
-            None => f64::try_from(value.clone()).ok(),
-        };
-        number
+        float(value)
             .map(Value::from)
             .or(fallback)
             .unwrap_or(Value::from(0.0))
     });
+    env.add_filter("int", int);
+    env.add_filter("round", round);
+    env.add_filter("escape", escaped);
+    env.add_filter("e", escaped);
     env.add_filter("truncate", truncate);
     env.add_filter("join", join);
     env.add_filter("indent", indent);
@@ -367,6 +367,50 @@ fn indent(state: &State, text: &str, args: Arguments) -> Result<String, Error> {
         out.push_str(line);
     }
     Ok(out)
+}
+
+fn escaped(state: &State, value: &Value) -> Result<Value, Error> {
+    if value.is_safe() {
+        return Ok(value.clone());
+    }
+    Ok(Value::from_safe_string(escape(&python::str(state, value)?)))
+}
+
+fn float(value: &Value) -> Option<f64> {
+    match value.as_str() {
+        Some(text) => text.trim().parse().ok(),
+        None => integer(value)
+            .map(|n| n as f64)
+            .or(f64::try_from(value.clone()).ok()),
+    }
+}
+
+fn int(value: &Value, args: Arguments) -> Result<Value, Error> {
+    let [fallback, None] = bind(args, ["default", "base"])? else {
+        return Err(invalid("int takes no base"));
+    };
+    let exact = value
+        .as_str()
+        .map_or(integer(value), |text| text.trim().parse().ok());
+    let number = exact.or(float(value).filter(|n| n.is_finite()).map(|n| n as i128));
+    Ok(number.map(whole).or(fallback).unwrap_or(Value::from(0)))
+}
+
+fn round(value: &Value, args: Arguments) -> Result<Value, Error> {
+    let [precision, method] = bind(args, ["precision", "method"])?;
+    let digits = precision.map_or(Ok(0), u8::try_from)?;
+    let (number, scale) = (f64::try_from(value.clone())?, 10f64.powi(digits.into()));
+    Ok(match method.as_ref().and_then(Value::as_str) {
+        Some("ceil") => Value::from((number * scale).ceil() / scale),
+        Some("floor") => Value::from((number * scale).floor() / scale),
+        _ if value.is_integer() => value.clone(),
+        // Formatting rounds the exact value, and halves to even, as Python does.
+        _ => Value::from(
+            format!("{number:.0$}", digits.into())
+                .parse()
+                .unwrap_or(number),
+        ),
+    })
 }
 
 fn truncate(text: &str, args: Arguments) -> Result<String, Error> {

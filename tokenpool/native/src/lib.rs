@@ -10,6 +10,7 @@ mod data;
 mod encode;
 mod filters;
 mod format;
+mod json;
 mod messages;
 mod methods;
 mod python;

@@ -2,8 +2,8 @@
 
 use minijinja::Value;
 
-use crate::data::{self, Dict, List};
-use crate::{Kind, Outcome};
+use crate::data::{Dict, List};
+use crate::{json, Failure, Kind, Outcome};
 
 /// Stands at the start of the first message with media, to find that place in the prompt.
 /// It is a noncharacter, which text doesn't hold and templates don't strip.
@@ -226,12 +226,11 @@ fn each(items: &Value, what: &str, reshape: fn(&Dict) -> Outcome<Dict>) -> Outco
 /// Validation puts the declared keys first, in their declared order.
 fn tool_call(call: &Dict) -> Outcome<Dict> {
     let given = object(required(call, "function")?, "a tool call's function")?;
-    let arguments = given
-        .get("arguments")
-        .and_then(|arguments| match arguments.as_str() {
-            Some(json) => data::parse(json).ok(),
-            None => Some(arguments.clone()),
-        });
+    let arguments = match given.text("arguments").map(json::parse) {
+        None => given.get("arguments").cloned(),
+        Some(Err(Failure(Kind::BadRequest, _))) => None,
+        Some(parsed) => Some(parsed?),
+    };
     let arguments = arguments.filter(|arguments| Dict::of(arguments).is_some());
     let mut function = Dict::default();
     function.set(

@@ -2,11 +2,11 @@
 
 use minijinja::Value;
 
-use crate::data::{self, Dict, List};
+use crate::data::{Dict, List};
 use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
 use crate::python::is_space;
 use crate::template::Template;
-use crate::{Kind, Outcome};
+use crate::{json, Kind, Outcome};
 
 /// What transformers appends to a message that is to be continued, to find its end.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -63,8 +63,7 @@ fn flag(request: &Dict, key: &str, default: bool) -> bool {
 fn parse(body: &[u8]) -> Outcome<Value> {
     let body = simdutf8::basic::from_utf8(body)
         .map_err(|_| Kind::BadRequest.with("the body is not UTF-8"))?;
-    data::parse(body.strip_prefix('\u{feff}').unwrap_or(body))
-        .map_err(|cause| Kind::BadRequest.with(format!("the body is not JSON: {cause}")))
+    json::parse(body.strip_prefix('\u{feff}').unwrap_or(body))
 }
 
 pub fn completion(body: &[u8]) -> Outcome<Prompt> {
