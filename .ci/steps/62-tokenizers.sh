@@ -1,0 +1,2 @@
+# shellcheck shell=bash
+make test-tokenizers
