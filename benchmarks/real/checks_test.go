@@ -19,8 +19,10 @@ import (
 // This file holds the checks that every engine gets.
 
 // tokenizerYAML gives warmpath the tokenizer and template that the engines have.
-func tokenizerYAML(t *testing.T) string {
-	return fmt.Sprintf("models: {%s: {tokenizer: %q, chat_template: %q}}\n", model, installed(t, "WARMPATH_MODEL"), here(t, "testdata/tools.jinja"))
+func tokenizerYAML(t *testing.T) string { return folderYAML(t, installed(t, "WARMPATH_MODEL")) }
+
+func folderYAML(t *testing.T, folder string) string {
+	return fmt.Sprintf("models: {%s: {tokenizer: %q, chat_template: %q}}\n", model, folder, here(t, "testdata/tools.jinja"))
 }
 
 // prose returns text that no other test sends.
@@ -127,14 +129,18 @@ func occupy(t *testing.T, d *daemontest.Daemon, stream bool) (hangUp func()) {
 }
 
 // checkCancellation hangs up on warmpath, and watches the engines' own gauge of running requests.
-func checkCancellation(t *testing.T, d *daemontest.Daemon, running string, engines []*server) {
+// It reads that through warmpath, because more scrapes would keep llama.cpp from noticing.
+func checkCancellation(t *testing.T, d *daemontest.Daemon, gauge string, engines []*server) {
+	running := func() bool {
+		return slices.ContainsFunc(d.Status().Endpoints, func(e api.Endpoint) bool { return e.Load != nil && e.Load.Running > 0 })
+	}
 	for _, stream := range []bool{true, false} {
 		hangUp := occupy(t, d, stream)
-		daemontest.Eventually(t, "an engine to generate, and warmpath's scrape to show it", func() bool {
-			return metric(t, running, engines...) == 1 &&
-				slices.ContainsFunc(d.Status().Endpoints, func(e api.Endpoint) bool { return e.Load != nil && e.Load.Running == 1 })
-		})
+		daemontest.Eventually(t, "an engine to generate", running)
 		hangUp()
-		daemontest.Eventually(t, "the engine to stop", func() bool { return metric(t, running, engines...) == 0 })
+		daemontest.Eventually(t, "the engine to stop", func() bool { return !running() })
+		if left := metric(t, gauge, engines...); left != 0 {
+			t.Errorf("%d requests still run", left)
+		}
 	}
 }

@@ -3,9 +3,12 @@
 package real
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -122,8 +125,16 @@ func TestLlamaCpp(t *testing.T) {
 	template := here(t, "testdata/tools.jinja")
 	engines := []*server{launchLlama(t, 2, "--chat-template-file", template), launchLlama(t, 2, "--chat-template-file", template)}
 	urls := wait(t, engines...)
+	// Without config.json, warmpath takes tokenizer.json as it is written, as llama.cpp does.
+	folder := t.TempDir()
+	for _, name := range []string{"tokenizer.json", "tokenizer_config.json"} {
+		content, err := os.ReadFile(filepath.Join(installed(t, "WARMPATH_MODEL"), name))
+		if err := errors.Join(err, os.WriteFile(filepath.Join(folder, name), content, 0o600)); err != nil {
+			t.Fatal(err)
+		}
+	}
 	start := func(t *testing.T) *daemontest.Daemon {
-		return balance(t, daemontest.Options{Endpoints: urls, YAML: tokenizerYAML(t)})
+		return balance(t, daemontest.Options{Endpoints: urls, YAML: folderYAML(t, folder)})
 	}
 	capital := daemontest.Chat{Model: model, Turns: []string{"What is the capital of France?"}, MaxTokens: 12}
 
@@ -133,6 +144,11 @@ func TestLlamaCpp(t *testing.T) {
 		}
 	})
 	t.Run("discovery", func(t *testing.T) { checkDiscovery(t, start(t), "llamacpp", llamaCacheTokens) })
+	t.Run("the probes see that vLLM's reading of the tokenizer is not llama.cpp's", func(t *testing.T) {
+		d := balance(t, daemontest.Options{Endpoints: urls[:1], YAML: tokenizerYAML(t)})
+		daemontest.Eventually(t, "the verdict", func() bool { return d.Endpoint(urls[0]).Tokenizers[model].Verdict == api.VerdictDiffers })
+		ok(t, d.Chat(capital))
+	})
 	t.Run("usage", func(t *testing.T) { checkUsage(t, balance(t, daemontest.Options{Endpoints: urls[:1]})) })
 	t.Run("limits", func(t *testing.T) { checkLimits(t, start(t), urls[0]) })
 	t.Run("cancellation", func(t *testing.T) { checkCancellation(t, start(t), "llamacpp:requests_processing", engines) })

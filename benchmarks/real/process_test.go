@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strconv"
 	"strings"
 	"syscall"
@@ -53,7 +54,7 @@ func command(ctx context.Context, env []string, program string, args ...string) 
 		"PYTHONDONTWRITEBYTECODE=", "HF_HUB_OFFLINE=1", "HF_HUB_DISABLE_TELEMETRY=1", "NO_PROXY=127.0.0.1", "no_proxy=127.0.0.1",
 		"OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", "TOKENIZERS_PARALLELISM=false")
 	cmd.Env = append(cmd.Env, env...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGKILL}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setpgid: true}
 	cmd.Cancel = func() error { return syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL) }
 	return cmd
 }
@@ -122,15 +123,19 @@ func (s *server) start() {
 	ctx, s.kill = context.WithCancel(context.Background())
 	cmd := command(ctx, s.env, s.program, s.args...)
 	cmd.Stdout, cmd.Stderr = log, log
-	if err := cmd.Start(); err != nil {
-		s.t.Fatal(err)
-	}
-	done := make(chan struct{})
+	// An interrupted test must leave no engine. The signal follows the thread that started it, so that is kept.
+	cmd.SysProcAttr.Pdeathsig = syscall.SIGTERM
+	started, done := make(chan error), make(chan struct{})
 	s.done = done
 	go func() {
+		runtime.LockOSThread()
 		defer close(done)
+		started <- cmd.Start()
 		_ = cmd.Wait() // it is always killed, and wait reports an early end
 	}()
+	if err := <-started; err != nil {
+		s.t.Fatal(err)
+	}
 }
 
 func (s *server) stop() {

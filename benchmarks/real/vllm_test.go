@@ -41,7 +41,7 @@ func launchVLLM(t *testing.T, args ...string) *server {
 		"VLLM_ENABLE_RESPONSES_API_STORE=1", "VLLM_SERVER_DEV_MODE=1"}
 	return launch(t, env, installed(t, "WARMPATH_VLLM")+"/bin/vllm", append([]string{"serve", installed(t, "WARMPATH_MODEL"),
 		"--served-model-name", model, "--chat-template", here(t, "testdata/tools.jinja"), "--enable-prompt-tokens-details",
-		"--enforce-eager", "--no-async-scheduling", "--num-gpu-blocks-override", fmt.Sprint(vllmBlocks)}, args...)...)
+		"--log-error-stack", "--enforce-eager", "--no-async-scheduling", "--num-gpu-blocks-override", fmt.Sprint(vllmBlocks)}, args...)...)
 }
 
 func TestVLLM(t *testing.T) {

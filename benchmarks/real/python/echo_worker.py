@@ -59,7 +59,18 @@ class EchoWorker(WorkerBase):  # type: ignore[misc]
             else:
                 output.sampled_token_ids.append([script.answer[position % len(script.answer)]] if position >= 0 else [])
         time.sleep(STEP_SECONDS)
-        return output
+        self.output = output
+        return None if step.has_structured_output_requests else output
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        """Replaces a token that a grammar forbids with the first that it allows."""
+        if grammar_output is not None:
+            for request, mask in zip(grammar_output.structured_output_request_ids, grammar_output.grammar_bitmask):
+                tokens = self.output.sampled_token_ids[self.output.req_ids.index(request)]
+                allowed = int.from_bytes(mask.tobytes(), "little")
+                if tokens and not allowed >> tokens[0] & 1:
+                    tokens[0] = (allowed & -allowed).bit_length() - 1
+        return self.output
 
     def get_supported_tasks(self) -> tuple[str, ...]:
         return ("embed",) if self.pooling else ("generate",)

@@ -3,6 +3,7 @@
 import anthropic
 import pytest
 from anthropic.types import MessageParam, ToolChoiceParam, ToolParam
+
 from conftest import CAPITAL, CITY, ENDLESS, WEATHER, inflight, must_force_tools, wait_until_idle
 
 llamacpp, vllm, simulator = pytest.mark.llamacpp, pytest.mark.vllm, pytest.mark.simulator

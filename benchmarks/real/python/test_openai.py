@@ -5,8 +5,9 @@ import time
 
 import openai
 import pytest
-from conftest import CAPITAL, CITY, ENDLESS, WEATHER, inflight, must_force_tools, wait_until_idle
 from openai.types.chat import ChatCompletionFunctionToolParam, ChatCompletionMessageParam
+
+from conftest import CAPITAL, CITY, ENDLESS, WEATHER, inflight, must_force_tools, wait_until_idle
 
 llamacpp, vllm, simulator = pytest.mark.llamacpp, pytest.mark.vllm, pytest.mark.simulator
 
