@@ -52,6 +52,7 @@ func (e *engineProcess) start() error {
 	if err != nil {
 		return fmt.Errorf("the engine did not start: %w", err)
 	}
+	// Only the first start writes it, since the daemon's faults read it at any time.
 	if url := strings.TrimSpace(line); url != e.url {
 		e.url = url
 	}

@@ -158,12 +158,14 @@ func (r *run) checkRecovery() {
 	c := newClient(r.Addr, "after", rand.New(rand.NewPCG(r.seed, 0)))
 	defer c.http.CloseIdleConnections()
 	served := map[string]bool{}
-	daemontest.Eventually(r.t, "every engine to serve again", func() bool {
-		c.turns = nil
-		if result := c.chat(true); result.outcome == whole {
+	// These prompts share nothing, because an idle fleet has no reason to copy a system prompt to a cold engine.
+	if err := await("every engine to serve again", func() bool {
+		if result := c.do(c.single("demo", 0, 2, true)); result.outcome == whole {
 			served[result.endpoint] = true
 		}
 		return len(served) == engines
-	})
+	}); err != nil {
+		r.t.Fatalf("%v; only %v did, of %s", err, served, r.Get("/api/endpoints").Body)
+	}
 	r.WaitHealthy()
 }
