@@ -22,6 +22,7 @@ import (
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	"google.golang.org/grpc/status"
 )
 
 // The keys under PREFIX/v1/.
@@ -51,6 +52,7 @@ type etcdSource struct {
 
 	session atomic.Pointer[etcdSession] // set by watch while it has a client
 	records atomic.Pointer[etcdRecords] // set by read once the fleet has applied them; nil while etcd is down
+	cause   atomic.Pointer[string]      // set by noteCause, taken by watch
 }
 
 // etcdRecords is one reading of the prefix.
@@ -91,8 +93,11 @@ func (s *etcdSource) clientConfig() (clientv3.Config, error) {
 		DialTimeout:          etcdCallTimeout,
 		DialKeepAliveTime:    10 * time.Second,
 		DialKeepAliveTimeout: etcdCallTimeout,
-		DialOptions:          []grpc.DialOption{grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: etcdCallTimeout})},
 		Logger:               zap.NewNop(),
+		DialOptions: []grpc.DialOption{
+			grpc.WithConnectParams(grpc.ConnectParams{Backoff: reconnect, MinConnectTimeout: etcdCallTimeout}),
+			grpc.WithChainUnaryInterceptor(s.noteCause),
+		},
 	}
 	for _, member := range c.Endpoints {
 		config.Endpoints = append(config.Endpoints, strings.TrimRight(member, "/"))
@@ -113,6 +118,15 @@ func (s *etcdSource) clientConfig() (clientv3.Config, error) {
 	return config, nil
 }
 
+// noteCause keeps why a call timed out, such as a refused certificate, which etcd's client discards.
+func (s *etcdSource) noteCause(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn, call grpc.UnaryInvoker, opts ...grpc.CallOption) error {
+	err := call(ctx, method, request, reply, conn, opts...)
+	if err != nil {
+		s.cause.Store(new(status.Convert(err).Message()))
+	}
+	return err
+}
+
 // etcdSession is one client's life. Only watch's goroutine uses lease and published.
 type etcdSession struct {
 	*etcdSource
@@ -131,8 +145,8 @@ func (s *etcdSource) watch(ctx context.Context, report reporter) {
 	for {
 		err := session.run(ctx)
 		s.records.Store(nil)
-		if errors.Is(err, context.DeadlineExceeded) {
-			err = fmt.Errorf("no answer from %s within %s", strings.Join(s.config.Endpoints, ", "), etcdCallTimeout)
+		if cause := cmp.Or(s.cause.Swap(nil), new("timed out")); errors.Is(err, context.DeadlineExceeded) {
+			err = fmt.Errorf("no answer from %s: %s", strings.Join(s.config.Endpoints, ", "), *cause)
 		}
 		report(answer{}, err)
 		if !sleep(ctx, etcdRetryDelay) {

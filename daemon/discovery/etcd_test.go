@@ -3,7 +3,13 @@
 package discovery
 
 import (
+	"crypto/tls"
+	"crypto/x509"
+	"encoding/pem"
 	"errors"
+	"io"
+	"net"
+	"net/http/httptest"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -131,4 +137,35 @@ func TestEtcdPassword(t *testing.T) {
 	n.awaitFailure("authentication failed", "")
 	save(t, config.Etcd.PasswordFile, "secret\r\n")
 	n.awaitFleet("a:1")
+}
+
+func TestEtcdBehindMutualTLS(t *testing.T) {
+	t.Parallel()
+	server := etcdtest.Start(t)
+	lender := httptest.NewTLSServer(nil) // only for its self-signed certificate
+	lender.Close()
+	pair := lender.TLS.Certificates[0]
+	listener, err := tls.Listen("tcp", "127.0.0.1:0", &tls.Config{Certificates: []tls.Certificate{pair}, NextProtos: []string{"h2"}, ClientAuth: tls.RequireAnyClientCert})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer listener.Close()
+	go func() {
+		for front, err := listener.Accept(); err == nil; front, err = listener.Accept() {
+			if back, err := net.Dial("tcp", strings.TrimPrefix(server.URL, "http://")); err == nil {
+				go func() { _, _ = io.Copy(back, front); back.Close() }()
+				go func() { _, _ = io.Copy(front, back); front.Close() }()
+			}
+		}
+	}()
+	certFile, keyFile := filepath.Join(t.TempDir(), "cert"), filepath.Join(t.TempDir(), "key")
+	key, _ := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
+	save(t, certFile, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]})))
+	save(t, keyFile, string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
+
+	trusting := Etcd{Endpoints: []string{"https://" + listener.Addr().String()}, Register: []Endpoint{{URL: "a:1"}}, CAFile: certFile, CertFile: certFile, KeyFile: keyFile}
+	startNode(t, "", Config{Etcd: &trusting}).awaitFleet("a:1")
+	doubting := trusting
+	doubting.CAFile = ""
+	startNode(t, "", Config{Etcd: &doubting}).awaitFailure("unknown authority", "")
 }
