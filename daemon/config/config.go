@@ -136,7 +136,7 @@ type Queue struct {
 type Clients struct {
 	APIKeys                                     []ClientKeys
 	CORSOrigins                                 []string
-	HideRouting                                 bool
+	HideRouting, AllowLongOutput                bool
 	SessionHeader, TenantHeader, PriorityHeader string
 }
 

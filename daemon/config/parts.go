@@ -13,16 +13,17 @@ import (
 // ProxySettings is the proxy's share of the configuration.
 func (c *Config) ProxySettings() proxy.Settings {
 	s := proxy.Settings{
-		CORSOrigins:    c.Clients.CORSOrigins,
-		HideRouting:    c.Clients.HideRouting,
-		SessionHeader:  c.Clients.SessionHeader,
-		TenantHeader:   c.Clients.TenantHeader,
-		PriorityHeader: c.Clients.PriorityHeader,
-		Aliases:        map[string]rules.Alias{},
-		Timeouts:       c.Timeouts,
-		Retries:        c.Retries,
-		Breaker:        c.Breaker,
-		Learning:       c.Learning,
+		CORSOrigins:     c.Clients.CORSOrigins,
+		HideRouting:     c.Clients.HideRouting,
+		AllowLongOutput: c.Clients.AllowLongOutput,
+		SessionHeader:   c.Clients.SessionHeader,
+		TenantHeader:    c.Clients.TenantHeader,
+		PriorityHeader:  c.Clients.PriorityHeader,
+		Aliases:         map[string]rules.Alias{},
+		Timeouts:        c.Timeouts,
+		Retries:         c.Retries,
+		Breaker:         c.Breaker,
+		Learning:        c.Learning,
 	}
 	for _, keys := range c.Clients.APIKeys {
 		for _, secret := range *keys.values {

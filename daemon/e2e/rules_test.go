@@ -146,6 +146,17 @@ func TestRequestGoesOnlyWhereItsContextFits(t *testing.T) {
 	wantRefusal(t, d.Post(completionsPath, sized(991, 10)), 503)
 }
 
+func TestLongOutputCanBeLeftToTheEngine(t *testing.T) {
+	t.Parallel()
+	short, long := startEngine(t, engine.Options{MaxModelLen: 1000}), startEngine(t, engine.Options{MaxModelLen: 4000})
+	d := front(t, "clients: {allow_long_output: true}\n"+inTurn+exactly, short.URL, long.URL)
+	wantRefusal(t, d.Post(completionsPath, sized(4000, 10)), 400, "4000")
+	if a := d.Post(completionsPath, sized(10, 3995)); a.Endpoint() != long.URL || long.Count() != 1 {
+		t.Errorf("got %s, want the longer engine's own answer", show(a))
+	}
+	wantUntouched(t, short)
+}
+
 func TestEstimateTakesTheLongerContextAndLeavesTheVerdictToTheEngine(t *testing.T) {
 	t.Parallel()
 	short := startEngine(t, engine.Options{MaxModelLen: 1000, Unmounted: []string{"/tokenize"}})

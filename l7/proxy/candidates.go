@@ -110,7 +110,7 @@ func (x *exchange) fitContext() *openai.Error {
 	}
 	// llama.cpp takes any output limit, and stops when its context is full.
 	if certain && needed > longest && p.keep(func(o offer) bool {
-		return o.llamaCpp && o.room() == longest && p.ask.PromptTokens < longest
+		return (o.llamaCpp || x.view.AllowLongOutput) && o.room() == longest && p.ask.PromptTokens < longest
 	}) {
 		return nil
 	}

@@ -17,6 +17,9 @@ type Settings struct {
 	CORSOrigins []string
 	// HideRouting leaves X-Warmpath-Endpoint and X-Warmpath-Route out of responses.
 	HideRouting bool
+	// AllowLongOutput sends a request whose prompt fits, but whose output limit fits nowhere, to the
+	// longest context instead of refusing it.
+	AllowLongOutput bool
 
 	Aliases map[string]rules.Alias
 	Rules   rules.List
