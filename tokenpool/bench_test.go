@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"sync"
 	"syscall"
@@ -30,17 +31,17 @@ func llamaFolder(b testing.TB) string {
 	return dir
 }
 
-// sourceCode is 24 MB of hand-written Go from the standard library: text like an agent's, and
+// sourceCode is 32 MB of Go's own source, less generated files and tests: text like an agent's, and
 // too varied for the tokenizer's own cache of words to flatter it.
 var sourceCode = sync.OnceValue(func() string {
 	var text []byte
 	_ = filepath.WalkDir(filepath.Join(goOutput("env", "GOROOT"), "src")+"/", func(path string, entry fs.DirEntry, err error) error {
 		switch {
-		case err != nil || len(text) > 24<<20:
+		case err != nil || len(text) > 32<<20:
 			return fs.SkipAll
-		case entry.Name() == "cmd" || entry.Name() == "vendor" || entry.Name() == "testdata":
+		case entry.Name() == "vendor" || entry.Name() == "testdata":
 			return fs.SkipDir
-		case strings.HasSuffix(path, ".go"):
+		case strings.HasSuffix(path, ".go") && !strings.HasSuffix(path, "_test.go"):
 			if content := must(os.ReadFile(path)); len(content) < 100<<10 && !bytes.Contains(content, []byte("DO NOT EDIT")) {
 				text = append(text, content...)
 			}
@@ -98,15 +99,20 @@ func BenchmarkLongConversation(b *testing.B) {
 	runs, tokens := 0, 0
 	for ; b.Loop(); runs++ {
 		pool.table.Load().entries["m"].encoder.slicer = must(slicer.New(reference.tokenizer, slicer.NewCache(defaultCacheBytes)))
-		text := sourceCode()[runs%20*500_000:]
+		text := sourceCode()[runs%20*1_500_000:]
 		messages := messagesOf(text[:conversationBytes], 101)
 		body := chat(messages...)
 		prompt := must(reference.Render(Chat, body))[0]
+		var nextTurns [][]byte
+		for turn := range turns {
+			messages = append(messages, messagesOf(text[conversationBytes+turn*turnBytes:][:turnBytes], 2)...)
+			nextTurns = append(nextTurns, chat(messages...))
+		}
+		runtime.GC() // so that the garbage of this preparation isn't charged to what follows
 		bare.time(func() { reference.tokenizer.Library().EncodeWithOptions(prompt, false) })
 		cold.time(func() { mustBeExact(b, pool, body, &result) })
 		tokens += result.Count
-		for turn := range turns {
-			body := chat(append(messages, messagesOf(text[conversationBytes+turn*turnBytes:][:turnBytes], 2)...)...)
+		for _, body := range nextTurns {
 			next.time(func() { mustBeExact(b, pool, body, &result) })
 		}
 	}

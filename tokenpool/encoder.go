@@ -141,17 +141,17 @@ func (e *Encoder) Close() {
 	}
 }
 
-func (e *Encoder) read(kind Kind, body []byte) (*native.Prompt, error) {
+func (e *Encoder) read(on *native.Thread, kind Kind, body []byte) (*native.Prompt, error) {
 	if kind == Completion {
-		return native.ReadCompletion(body)
+		return native.ReadCompletion(on, body)
 	}
-	return e.renderer.Render(body)
+	return e.renderer.Render(on, body)
 }
 
 // Render returns the text that a request is encoded from, one for each prompt of a batch.
 // Prompts that come as ids are decoded. Media are left out.
 func (e *Encoder) Render(kind Kind, body []byte) ([]string, error) {
-	prompt, err := e.read(kind, body)
+	prompt, err := e.read(nil, kind, body)
 	if err != nil {
 		return nil, err
 	}
@@ -180,7 +180,7 @@ func (e *Encoder) Encode(kind Kind, body []byte) ([]uint32, error) {
 
 // EncodeBatch returns the ids of each prompt in a request, and how many media it left out.
 func (e *Encoder) EncodeBatch(kind Kind, body []byte) (batch [][]uint32, media int, err error) {
-	prompt, err := e.read(kind, body)
+	prompt, err := e.read(nil, kind, body)
 	if err != nil {
 		return nil, 0, err
 	}
@@ -191,7 +191,7 @@ func (e *Encoder) EncodeBatch(kind Kind, body []byte) (batch [][]uint32, media i
 		if !ok {
 			break
 		}
-		if err := run.encode(slice); err != nil {
+		if err := run.encode(nil, slice); err != nil {
 			return nil, 0, err
 		}
 	}

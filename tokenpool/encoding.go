@@ -59,9 +59,9 @@ func (e *encoding) nextUncached() (slicer.Slice, bool) {
 }
 
 // encode runs the tokenizer on the slice that nextUncached returned.
-func (e *encoding) encode(slice slicer.Slice) error {
+func (e *encoding) encode(on *native.Thread, slice slicer.Slice) error {
 	start, end := e.bounds()
-	ids, err := e.encoder.slicer.Encode(e.prompt.Text[start:end], slice)
+	ids, err := e.encoder.slicer.Encode(on, e.prompt.Text[start:end], slice)
 	if err == nil {
 		e.take(slice, ids)
 	}

@@ -3,6 +3,8 @@ package tokenpool
 import (
 	"sync/atomic"
 	"time"
+
+	"warmpath/tokenpool/native"
 )
 
 const (
@@ -30,8 +32,8 @@ type job struct {
 	timer *time.Timer
 	// abandoned is set by the request when it stops waiting.
 	abandoned atomic.Bool
-	// published is written by the worker before each slow step. The request reads it without a
-	// lock, as a worker of low priority may stand still at any point.
+	// published is written by the worker before each slow step. The request reads it at its
+	// deadline, whatever the worker is doing.
 	published atomic.Pointer[progress]
 
 	// done gets a value when the fields below are final and the job holds nothing native.
@@ -73,11 +75,11 @@ const (
 )
 
 // step takes all that it can from the cache, and encodes one slice at most.
-func (j *job) step(onSlowLane bool) verdict {
+func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 	j.steps++
 	if j.prompt == nil {
 		var err error
-		if j.prompt, err = j.encoder.read(j.kind, j.body); err != nil {
+		if j.prompt, err = j.encoder.read(on, j.kind, j.body); err != nil {
 			j.outcome = outcomeOf(err)
 			return finished
 		}
@@ -98,7 +100,7 @@ func (j *job) step(onSlowLane bool) verdict {
 	case size > quickSliceBytes && !onSlowLane:
 		return continueSlowly
 	}
-	if err := j.encode(slice); err != nil {
+	if err := j.encode(on, slice); err != nil {
 		j.outcome = OutcomeTokenizerError
 		return finished
 	}

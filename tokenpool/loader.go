@@ -95,9 +95,8 @@ func (p *Pool) latestReload() *reload {
 	return p.loader.latest
 }
 
-// load applies reloads and retries failures until ctx ends. It then unloads everything.
+// load applies reloads and retries failures until ctx ends.
 func (p *Pool) load(ctx context.Context) {
-	defer p.unload()
 	retry := time.NewTicker(p.options.RetryInterval)
 	defer retry.Stop()
 	for {

@@ -79,8 +79,8 @@ func TestRootsServeTheModelsThatTheirManifestsList(t *testing.T) {
 	seal(t, filepath.Join(root, "v2"), assets.Manifest{ID: "a", Revision: "2", Models: []string{"y", "z"}, Capabilities: assets.Capabilities{Chat: true, Tools: true}})
 	seal(t, filepath.Join(root, "off"), assets.Manifest{ID: "off", Models: []string{"x", "off"}, Disabled: true})
 	check(t, demo.Write(filepath.Join(root, "plain")))
-	handles := native.OpenHandles()
-	pool := start(t, Options{}, Config{Roots: []string{root}, Models: []Model{
+	handles := native.OpenHandles() + 2 // the threads of the two lanes
+	pool := start(t, Options{Threads: 1}, Config{Roots: []string{root}, Models: []Model{
 		{Name: "y", Revision: "2"}, {Name: "p", Asset: "plain"}, {Name: "other", Asset: "a", Revision: "1"}, {Name: "absent"},
 		{Name: "pinned", Path: filepath.Join(root, "v1"), Fingerprint: strings.Repeat("0", 64)},
 		{Name: "old", Path: filepath.Join(root, "v1"), Revision: "0"},
@@ -210,10 +210,10 @@ func TestShutdownDuringAReloadFreesEverything(t *testing.T) {
 	}
 	config := withTemplates(t, demoFolder(t), templates...)
 	handles := native.OpenHandles()
-	pool := must(New(Options{}))
+	pool := must(New(Options{Threads: 1}))
 	stop := run(t, pool)
 	check(t, pool.Configure(t.Context(), config))
-	eventually(t, "loading has begun", func() bool { return native.OpenHandles() > handles+2 })
+	eventually(t, "loading has begun", func() bool { return native.OpenHandles() > handles+4 })
 	stop()
 	check(t, pool.Wait(t.Context()))
 	if left := native.OpenHandles() - handles; left != 0 || pool.Configure(t.Context(), config) == nil {

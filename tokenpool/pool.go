@@ -11,12 +11,14 @@ import (
 	"fmt"
 	"log/slog"
 	"runtime"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/tokenpool/native"
 	"warmpath/tokenpool/slicer"
 )
 
@@ -96,16 +98,21 @@ func (p *Pool) registerMetrics(set *metrics.Set) {
 // native handle. Call it once.
 func (p *Pool) Run(ctx context.Context) error {
 	var workers sync.WaitGroup
-	for range p.options.Threads {
-		workers.Go(func() { p.work(&p.queue.quick) })
+	defer workers.Wait()
+	defer p.queue.close()
+	defer p.unload()
+	for _, lane := range append(slices.Repeat([]*lane{&p.queue.quick}, p.options.Threads), &p.queue.slow) {
+		thread, err := native.NewThread()
+		if err != nil {
+			return err
+		}
+		workers.Go(func() { p.work(lane, thread) })
 	}
-	workers.Go(func() { p.work(&p.queue.slow) })
-	stop := context.AfterFunc(ctx, p.queue.close)
-	defer stop()
+	defer context.AfterFunc(ctx, p.queue.close)()
 	// glibc keeps a heap for each thread. On one thread, each load reuses what the last one freed.
-	onOwnThread(func() { p.load(ctx) })
-	p.queue.close()
-	workers.Wait()
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	p.load(ctx)
 	return nil
 }
 

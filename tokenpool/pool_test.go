@@ -47,7 +47,7 @@ func TestConcurrentConversationsGetExactIDs(t *testing.T) {
 // workerThreads returns the ids of this process's tokenizer threads.
 func workerThreads() (ids []int) {
 	for _, path := range must(filepath.Glob("/proc/self/task/*/comm")) {
-		if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) == threadName {
+		if name, _ := os.ReadFile(path); strings.TrimSpace(string(name)) == "wp-tokenizer" {
 			ids = append(ids, must(strconv.Atoi(filepath.Base(filepath.Dir(path)))))
 		}
 	}
@@ -65,13 +65,18 @@ func TestWorkersArePinnedAtLowPriorityAndEnd(t *testing.T) {
 	nice := func(thread int) int { return 20 - must(unix.Getpriority(unix.PRIO_PROCESS, thread)) }
 	base := nice(os.Getpid())
 
-	stop := run(t, must(New(Options{CPUs: []int{cpu}, Threads: 2, Nice: 3})))
-	eventually(t, "two workers and the slow lane run", func() bool { return len(workerThreads()) == 3 })
+	pool := must(New(Options{CPUs: []int{cpu}, Threads: 2, Nice: 3}))
+	eventually(t, "the trial thread ends", func() bool { return len(workerThreads()) == 0 })
+	stop := run(t, pool)
+	eventually(t, "two workers and the slow lane run at low priority", func() bool {
+		threads := workerThreads()
+		return len(threads) == 3 && !slices.ContainsFunc(threads, func(id int) bool { return nice(id) != min(base+3, lowestPriority) })
+	})
 	for _, thread := range workerThreads() {
 		var set unix.CPUSet
 		check(t, unix.SchedGetaffinity(thread, &set))
-		if set.Count() != 1 || !set.IsSet(cpu) || nice(thread) != min(base+3, lowestPriority) {
-			t.Errorf("a worker may run on %d CPUs at nice %d", set.Count(), nice(thread))
+		if set.Count() != 1 || !set.IsSet(cpu) {
+			t.Errorf("a worker may run on %d CPUs", set.Count())
 		}
 	}
 	var now unix.CPUSet
@@ -113,7 +118,7 @@ func stalled(t *testing.T, config Config) *Pool {
 // stepOnce does what a worker of the lane does, once.
 func stepOnce(pool *Pool, from *lane) {
 	job := pool.queue.take(from)
-	pool.queue.settle(job, from, job.step(from == &pool.queue.slow))
+	pool.queue.settle(job, from, job.step(nil, from == &pool.queue.slow))
 }
 
 // begin starts a request, and returns once it is queued.

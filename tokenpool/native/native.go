@@ -39,10 +39,10 @@ var (
 	ErrTokenizer   = errors.New("tokenizer failed")
 )
 
-// handles counts open tokenizers, renderers and prompts. Their constructors and Close write it.
+// handles counts open tokenizers, renderers, prompts and threads. Their constructors and Close write it.
 var handles atomic.Int64
 
-// OpenHandles returns how many tokenizers, renderers and prompts hold native memory.
+// OpenHandles returns how many tokenizers, renderers, prompts and threads hold native memory.
 func OpenHandles() int { return int(handles.Load()) }
 
 // ReturnMemory gives freed native memory back to the system. Loading a tokenizer frees several

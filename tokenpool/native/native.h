@@ -12,13 +12,15 @@ enum {
   WARMPATH_TOKENIZER = 5,
 };
 
-// A reply owns its arrays and its renderer until warmpath_free. After a failure, text is the message.
+// A reply owns its arrays, renderer and thread until warmpath_free. After a failure, text is the message.
 typedef struct {
   uint32_t failure;
   struct { uint8_t *data; size_t len, cap; } text;
   struct { uint32_t *data; size_t len, cap; } ids;
   struct { size_t *data; size_t len, cap; } ends;
   void *renderer;
+  void *thread;
+  int32_t thread_id;
   size_t exact_bytes;
   size_t media;
   ptrdiff_t keep_tokens;
@@ -34,12 +36,15 @@ warmpath_reply warmpath_check_tokenizer(const uint8_t *json, size_t len);
 // Changes a tokenizer that nothing else is using: see encode::prepare. Gives its pipeline in text.
 warmpath_reply warmpath_prepare_tokenizer(void *tokenizer, const uint8_t *options, size_t len);
 
+// Gives a thread and its id. A call that takes a thread runs there, or with NULL on the caller's.
+warmpath_reply warmpath_new_thread(void);
+
 // Gives ids.
-warmpath_reply warmpath_encode(const void *tokenizer, const uint8_t *text, size_t len, bool add_special_tokens);
+warmpath_reply warmpath_encode(void *thread, const void *tokenizer, const uint8_t *text, size_t len, bool add_special_tokens);
 
 // Gives a renderer.
 warmpath_reply warmpath_new_renderer(const uint8_t *settings, size_t len);
 
-// Both give a prompt: every field but the renderer.
-warmpath_reply warmpath_render_chat(const void *renderer, const uint8_t *body, size_t len);
-warmpath_reply warmpath_read_completion(const uint8_t *body, size_t len);
+// Both give a prompt: every field but the renderer and the thread.
+warmpath_reply warmpath_render_chat(void *thread, const void *renderer, const uint8_t *body, size_t len);
+warmpath_reply warmpath_read_completion(void *thread, const uint8_t *body, size_t len);

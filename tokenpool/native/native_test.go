@@ -21,7 +21,12 @@ func render(template, body string) (string, error) {
 		return "", err
 	}
 	defer renderer.Close()
-	prompt, err := renderer.Render([]byte(body))
+	thread, err := NewThread()
+	if err != nil {
+		return "", err
+	}
+	defer thread.Close()
+	prompt, err := renderer.Render(thread, []byte(body))
 	if err != nil {
 		return "", err
 	}
@@ -72,7 +77,7 @@ func TestBadRequestsNameTheCause(t *testing.T) {
 		}
 	}
 	for _, prompt := range []string{`null`, `[]`, `[[]]`, `7`, `[-1]`, `[1.5]`, `[4294967296]`, `["a",1]`, `[[1],"a"]`} {
-		if _, err := ReadCompletion([]byte(`{"prompt":` + prompt + `}`)); !errors.Is(err, ErrBadRequest) {
+		if _, err := ReadCompletion(nil, []byte(`{"prompt":`+prompt+`}`)); !errors.Is(err, ErrBadRequest) {
 			t.Errorf("the prompt %s: %v", prompt, err)
 		}
 	}
@@ -113,7 +118,7 @@ func FuzzJSON(f *testing.F) {
 	defer renderer.Close()
 	f.Fuzz(func(t *testing.T, text string) {
 		body := `{"chat_template_kwargs":{"v":[` + text + `]},` + hello[1:]
-		prompt, err := renderer.Render([]byte(body))
+		prompt, err := renderer.Render(nil, []byte(body))
 		var got, want any
 		if err == nil {
 			defer prompt.Close()
@@ -206,7 +211,7 @@ func TestEncodeAgreesWithTheBindingAndPassesNUL(t *testing.T) {
 			t.Errorf("%.20q: %d ids and %v, want %d ids", text, len(got), err, len(want))
 		}
 	}
-	if got, err := tokenizer.Encode([]uint32{9}, []byte("a\x00b"), false); err != nil || !slices.Equal(got, []uint32{9, 'a', 0, 'b'}) {
+	if got, err := tokenizer.Encode(nil, []byte("a\x00b"), false); err != nil || !slices.Equal(got, []uint32{'a', 0, 'b'}) {
 		t.Errorf("got %v, %v", got, err)
 	}
 }

@@ -38,8 +38,8 @@ func NewRenderer(options RendererOptions) (*Renderer, error) {
 }
 
 // Render reads the body of a chat request. The caller closes the prompt.
-func (r *Renderer) Render(body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_render_chat(r.reply.renderer, data(body), size(body)))
+func (r *Renderer) Render(on *Thread, body []byte) (*Prompt, error) {
+	return newPrompt(C.warmpath_render_chat(on.handle(), r.reply.renderer, data(body), size(body)))
 }
 
 // Close frees the renderer. Call it once.
@@ -49,8 +49,8 @@ func (r *Renderer) Close() {
 }
 
 // ReadCompletion reads the body of a completion request. The caller closes the prompt.
-func ReadCompletion(body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_read_completion(data(body), size(body)))
+func ReadCompletion(on *Thread, body []byte) (*Prompt, error) {
+	return newPrompt(C.warmpath_read_completion(on.handle(), data(body), size(body)))
 }
 
 // Side is the part of a prompt that truncation keeps.

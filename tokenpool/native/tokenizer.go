@@ -6,6 +6,7 @@ import "C"
 import (
 	"encoding/json"
 	"fmt"
+	"slices"
 	"unsafe"
 
 	"github.com/daulet/tokenizers"
@@ -104,13 +105,13 @@ func (t *Tokenizer) Pipeline() *Pipeline { return &t.pipeline }
 // Library returns the binding's own tokenizer, which t owns. Its Encode stops at a NUL.
 func (t *Tokenizer) Library() *tokenizers.Tokenizer { return t.library }
 
-// Encode appends the ids of text to ids. Bytes that aren't UTF-8 count as U+FFFD.
-func (t *Tokenizer) Encode(ids []uint32, text []byte, addSpecialTokens bool) ([]uint32, error) {
-	reply := C.warmpath_encode(t.handle(), data(text), size(text), C.bool(addSpecialTokens))
+// Encode returns the ids of text. Bytes that aren't UTF-8 count as U+FFFD.
+func (t *Tokenizer) Encode(on *Thread, text []byte, addSpecialTokens bool) ([]uint32, error) {
+	reply := C.warmpath_encode(on.handle(), t.handle(), data(text), size(text), C.bool(addSpecialTokens))
 	if err := check(&reply); err != nil {
-		return ids, err
+		return nil, err
 	}
-	ids = append(ids, replyIDs(&reply)...)
+	ids := slices.Clone(replyIDs(&reply))
 	C.warmpath_free(reply)
 	return ids, nil
 }

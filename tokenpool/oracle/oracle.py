@@ -38,7 +38,7 @@ REPLACED_PACKAGES = ("vllm", "torch", "PIL", "openai_harmony")
 
 class PlaceholderType(type):
     def __getattr__(cls, name: str) -> Any:
-        if name.startswith("_") or name.startswith("model_"):
+        if name.startswith(("_", "model_")):
             raise AttributeError(name)
         return placeholder(name)
 

@@ -41,7 +41,7 @@ func (s *Slicer) encodeAtEveryCut(text []byte, rules rule) ([]uint32, error) {
 		if end < len(text) && s.cuts.at(text, end)&rules == 0 {
 			continue
 		}
-		ids, err := s.encode(text, start, end)
+		ids, err := s.encode(nil, text, start, end)
 		if err != nil {
 			return nil, err
 		}

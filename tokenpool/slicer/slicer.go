@@ -105,8 +105,8 @@ func (s *Slicer) cut(text []byte, start int) int {
 }
 
 // Encode returns the ids of a slice that Next didn't find, and caches them. Don't change them.
-func (s *Slicer) Encode(text []byte, slice Slice) ([]uint32, error) {
-	ids, err := s.encode(text, slice.Start, slice.End)
+func (s *Slicer) Encode(on *native.Thread, text []byte, slice Slice) ([]uint32, error) {
+	ids, err := s.encode(on, text, slice.Start, slice.End)
 	if err == nil {
 		s.cache.put(slice.key, ids)
 	}
@@ -115,11 +115,11 @@ func (s *Slicer) Encode(text []byte, slice Slice) ([]uint32, error) {
 
 var errAnchor = errors.New("a slice merged with its anchor")
 
-func (s *Slicer) encode(text []byte, start, end int) ([]uint32, error) {
+func (s *Slicer) encode(on *native.Thread, text []byte, start, end int) ([]uint32, error) {
 	if !s.cuts.isAnchored(text, start) {
-		return s.tokenizer.Encode(nil, text[start:end], false)
+		return s.tokenizer.Encode(on, text[start:end], false)
 	}
-	ids, err := s.tokenizer.Encode(nil, withAnchor(text[start:end]), false)
+	ids, err := s.tokenizer.Encode(on, withAnchor(text[start:end]), false)
 	if err != nil {
 		return nil, err
 	}

@@ -145,7 +145,7 @@ func encodeSlices(s *Slicer, text []byte) (ids []uint32, encodedBytes int) {
 	for start := 0; start < len(text); {
 		slice := s.Next(text, start)
 		if !slice.Cached {
-			slice.IDs = must(s.Encode(text, slice))
+			slice.IDs = must(s.Encode(nil, text, slice))
 			encodedBytes += slice.End - start
 		}
 		ids, start = append(ids, slice.IDs...), slice.End

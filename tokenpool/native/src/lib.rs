@@ -16,6 +16,7 @@ mod methods;
 mod python;
 mod request;
 mod template;
+mod thread;
 
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
@@ -24,6 +25,7 @@ use std::{ptr, slice};
 use binding::UnifiedTokenizer;
 
 use request::{Prompt, Renderer};
+use thread::Thread;
 
 /// Why a call failed. The values are those of native.h.
 #[derive(Clone, Copy)]
@@ -52,6 +54,9 @@ pub struct Array<T> {
     len: usize,
     cap: usize,
 }
+
+// SAFETY: an array owns its items, as the vector did.
+unsafe impl<T: Send> Send for Array<T> {}
 
 impl<T> From<Vec<T>> for Array<T> {
     fn from(items: Vec<T>) -> Self {
@@ -96,6 +101,8 @@ pub struct Reply {
     ids: Array<u32>,
     ends: Array<usize>,
     renderer: Option<Box<Renderer>>,
+    thread: Option<Box<Thread>>,
+    thread_id: i32,
     exact_bytes: usize,
     media: usize,
     keep_tokens: isize,
@@ -137,6 +144,21 @@ fn guarded(on_panic: Kind, call: impl FnOnce() -> Outcome<Reply>) -> Reply {
     })
 }
 
+/// Like `guarded`, on the thread if there is one.
+fn guarded_on(
+    thread: Option<&mut Thread>,
+    on_panic: Kind,
+    call: impl FnOnce() -> Outcome<Reply> + Send,
+) -> Reply {
+    let Some(thread) = thread else {
+        return guarded(on_panic, call);
+    };
+    guarded(on_panic, || {
+        let reply = thread.run(|| guarded(on_panic, call));
+        reply.ok_or_else(|| Kind::Tokenizer.with("the thread has ended"))
+    })
+}
+
 unsafe fn bytes<'a>(data: *const u8, len: usize) -> &'a [u8] {
     if len == 0 {
         return &[];
@@ -173,14 +195,29 @@ pub unsafe extern "C" fn warmpath_prepare_tokenizer(
 }
 
 #[no_mangle]
+pub extern "C" fn warmpath_new_thread() -> Reply {
+    guarded(Kind::Tokenizer, || {
+        let thread = Thread::spawn()
+            .map_err(|cause| Kind::Tokenizer.with(format!("start a thread: {cause}")))?;
+        Ok(Reply {
+            thread_id: thread.id,
+            thread: Some(Box::new(thread)),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
 pub unsafe extern "C" fn warmpath_encode(
+    thread: Option<&mut Thread>,
     tokenizer: &UnifiedTokenizer,
     text: *const u8,
     len: usize,
     add_special_tokens: bool,
 ) -> Reply {
-    guarded(Kind::Tokenizer, || {
-        let ids = encode::encode(tokenizer, bytes(text, len), add_special_tokens)?;
+    let text = bytes(text, len);
+    guarded_on(thread, Kind::Tokenizer, || {
+        let ids = encode::encode(tokenizer, text, add_special_tokens)?;
         Ok(Reply {
             ids: ids.into(),
             ..Reply::default()
@@ -200,18 +237,23 @@ pub unsafe extern "C" fn warmpath_new_renderer(settings: *const u8, len: usize) 
 
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_render_chat(
+    thread: Option<&mut Thread>,
     renderer: &Renderer,
     body: *const u8,
     len: usize,
 ) -> Reply {
-    guarded(Kind::Template, || {
-        Ok(renderer.chat(bytes(body, len))?.into())
-    })
+    let body = bytes(body, len);
+    guarded_on(thread, Kind::Template, || Ok(renderer.chat(body)?.into()))
 }
 
 #[no_mangle]
-pub unsafe extern "C" fn warmpath_read_completion(body: *const u8, len: usize) -> Reply {
-    guarded(Kind::BadRequest, || {
-        Ok(request::completion(bytes(body, len))?.into())
+pub unsafe extern "C" fn warmpath_read_completion(
+    thread: Option<&mut Thread>,
+    body: *const u8,
+    len: usize,
+) -> Reply {
+    let body = bytes(body, len);
+    guarded_on(thread, Kind::BadRequest, || {
+        Ok(request::completion(body)?.into())
     })
 }
