@@ -1,7 +1,6 @@
 package scheduler
 
 import (
-	"math"
 	"slices"
 	"time"
 
@@ -64,9 +63,6 @@ func (c *Cost) Total() float64 {
 // that wait ahead of this one.
 func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float64) {
 	e, c := p.req.Candidates[i], &p.candidates[i]
-	if !c.learnt || math.Abs(c.secondsPerToken-p.secondsPerToken) < rateTolerance*p.secondsPerToken {
-		c.secondsPerToken = p.secondsPerToken
-	}
 	unit := p.secondsPerToken
 	*cost = Cost{Decode: batchTokens * unit * float64(c.batch())}
 	if p.ramping(e) {
@@ -91,7 +87,9 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 
 	perToken := c.secondsPerToken + p.recomputeWeight*unit
 	if c.crowded {
-		cost.Balance += crowdedTokens * unit
+		// It also loses its edge in speed, or an engine that once looked slow would never be tried again.
+		// With peers an engine looks slow because it is busy with their work, which is worth heeding.
+		cost.Balance += crowdedTokens*unit + (1-p.peers)*uncached*max(p.slowest-c.secondsPerToken, 0)
 		// Copying a popular prefix to another engine is paid back by the conversations that follow.
 		if e.text.Forks(p.req.Chain, c.blocks) >= sharedForks {
 			cost.Balance += float64(c.tokens) * perToken

@@ -48,6 +48,7 @@ type Endpoint struct {
 	openings  atomic.Int32  // recent new conversations; negative until first compared with other endpoints
 	fleetBusy atomic.Uint64 // float64 bits: the mean fraction of engines that its requests found prefilling
 	lastTurn  atomic.Uint64 // when a baseline policy last chose it
+	peak      atomic.Int32  // the most leases held since the last scrape; Observe restarts it
 
 	// Written by tickets.
 	prefill prefillModel
@@ -178,7 +179,6 @@ type ScrapedLoad struct {
 type observation struct {
 	ScrapedLoad
 	expires time.Duration
-	own     int // leases held at the time
 
 	foreign        int // requests that are not ours
 	foreignWaiting int
@@ -196,10 +196,10 @@ func (e *Endpoint) Observe(load ScrapedLoad) {
 
 	now := e.clock.Now()
 	last := cmp.Or(e.observed(now), &observation{})
-	next := &observation{ScrapedLoad: load, expires: now + e.staleAfter, own: e.Inflight()}
-	// The engine counted at some moment since the last scrape, so allow for the higher of our counts.
+	next := &observation{ScrapedLoad: load, expires: now + e.staleAfter}
+	// The engine counted at some moment since the last scrape, so allow for the highest of our counts.
 	total := load.Running + load.Waiting
-	next.foreign = max(total-max(next.own, last.own), 0)
+	next.foreign = max(total-int(e.peak.Swap(int32(e.Inflight()))), 0)
 	if next.foreign > 0 {
 		next.foreignWaiting = (load.Waiting*next.foreign + total - 1) / total
 	}

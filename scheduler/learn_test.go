@@ -24,6 +24,16 @@ func TestFasterEngineGetsItsShare(t *testing.T) {
 	})
 }
 
+func TestEngineThatLookedSlowIsStillTried(t *testing.T) {
+	withFleet(t, 2, Options{}, func(f *fixture) {
+		f.teach(0, 50_000)
+		f.teach(1, 5000)
+		if counts := f.spread(60, func(int) *attempt { return f.serve(f.fresh(1000)) }); counts[0] > 45 || counts[0] < 35 {
+			f.Errorf("spread %v, want most but at most 1.5 times the mean on the faster", counts)
+		}
+	})
+}
+
 func TestCacheSizeIsLearnt(t *testing.T) {
 	const promptTokens = 2000
 	for _, truth := range []int{60_000, 400_000} {

@@ -181,6 +181,9 @@ func (p *pick) reserve(t *Ticket, e *Endpoint, now time.Duration) bool {
 		return false
 	}
 
+	if n := int32(c.load.Requests() + 1); n > e.peak.Load() {
+		e.peak.Store(n)
+	}
 	t.Endpoint, t.Index, t.Affinity = e, p.chosen, p.affinity()
 	t.PredictedTokens, t.BestTokens, t.Queued = c.tokens, p.bestTokens, now-p.arrived
 	t.placement = placement{scheduler: s, start: start}

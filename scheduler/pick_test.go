@@ -240,6 +240,20 @@ func TestOwnLeasesAreNotCountedTwice(t *testing.T) {
 	})
 }
 
+func TestBurstBetweenScrapesIsNotTakenForAnotherClient(t *testing.T) {
+	withFleet(t, 1, Options{}, func(f *fixture) {
+		f.spread(8, func(int) *attempt { return f.start(f.fresh(10)) })
+		for _, a := range f.attempts {
+			a.Release()
+		}
+		for _, want := range []int{0, 8} { // the first scrape was answered during the burst
+			if f.endpoints[0].Observe(ScrapedLoad{Running: 8}); f.endpoints[0].Stats().ForeignRequests != want {
+				f.Errorf("%d foreign requests, want %d", f.endpoints[0].Stats().ForeignRequests, want)
+			}
+		}
+	})
+}
+
 func TestDecodeLegGoesByLoadAndLeavesNoAffinity(t *testing.T) {
 	withFleet(t, 2, Options{}, func(f *fixture) {
 		req := f.chat("system", words(1, 9000))

@@ -15,6 +15,9 @@ const (
 	// mean count as the mean, so that noise doesn't tell equal engines apart.
 	maxPrefillRate = 250_000
 	rateTolerance  = 0.15
+	// So does a rate learnt from prefills both smaller and quicker than these, which is mostly latency.
+	tellingTokens  = 1024
+	tellingSeconds = 0.05
 	// An endpoint is crowded once it has crowdedShare times its share of recent new conversations.
 	crowdedShare = 1.4
 	// openingsWindow is the count of new conversations at which all counts are halved.
@@ -45,6 +48,7 @@ func (c *candidate) batch() int {
 // A survey is what the cost of one candidate needs to know about all of them.
 type survey struct {
 	secondsPerToken float64 // of the mean engine
+	slowest         float64 // the most seconds per token of any
 	meanBatch       float64
 	busyNow         float64 // the fraction of candidates that are prefilling
 	recomputeWeight float64 // the delay to others for each second of prefill work
@@ -88,6 +92,14 @@ func (p *pick) read(now time.Duration) {
 	p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate, meanBatch: batches / n, busyNow: prefilling / n, home: -1}
 	if learnt > 0 {
 		p.secondsPerToken = learnt / rates
+	}
+	for i := range p.candidates {
+		c := &p.candidates[i]
+		tokens, seconds := p.req.Candidates[i].prefill.busy.get()
+		if !c.learnt || tokens < tellingTokens && seconds < tellingSeconds || math.Abs(c.secondsPerToken-p.secondsPerToken) < rateTolerance*p.secondsPerToken {
+			c.secondsPerToken = p.secondsPerToken
+		}
+		p.slowest = max(p.slowest, c.secondsPerToken)
 	}
 	// Waiting in a queue at utilisation u goes as u/(1-u), so what added work costs goes as its square.
 	// Affinity is thus worth little on an idle fleet, and a great deal on a busy one.
@@ -173,22 +185,24 @@ func (p *pick) findHome(skipCrowded bool) {
 	}
 }
 
-// meanOpenings also starts newcomers at the mean, so that they are not flooded until they catch up.
+// meanOpenings starts the counts afresh when there is a newcomer, which would otherwise be flooded until
+// it caught up.
 func (p *pick) meanOpenings() float64 {
-	var sum, counted int32
+	var sum, open int32
 	for _, e := range p.req.Candidates {
-		if n := e.openings.Load(); n >= 0 && !e.Closed() {
+		n := e.openings.Load()
+		if n < 0 {
+			for _, e := range p.req.Candidates {
+				e.openings.Store(0)
+			}
+			return 0
+		}
+		if !e.Closed() {
 			sum += n
-			counted++
+			open++
 		}
 	}
-	mean := float64(sum) / float64(max(counted, 1))
-	if int(counted) < len(p.candidates) {
-		for _, e := range p.req.Candidates {
-			e.openings.CompareAndSwap(-1, int32(mean))
-		}
-	}
-	return mean
+	return float64(sum) / float64(max(open, 1))
 }
 
 // remember updates the moving figures that later surveys read. A race may lose an update.
