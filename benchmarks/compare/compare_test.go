@@ -84,6 +84,9 @@ func TestPlotIsWellFormed(t *testing.T) {
 	if len(svg.Bars) != 17 || svg.Bars[3].Width != barWidth {
 		t.Errorf("bars %v", svg.Bars)
 	}
+	if scale := (panel{bars: []Spread{{Max: 10}, {Max: 9000}, {Max: 100}}}).scale(); scale != 130 {
+		t.Errorf("with an outlier the scale is %v, want 130", scale)
+	}
 }
 
 func TestBodiesHaveTheStatedSize(t *testing.T) {
