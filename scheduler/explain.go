@@ -97,6 +97,8 @@ func (x *Explanation) reason() string {
 	switch {
 	case second == nil:
 		return "it is the only endpoint with room"
+	case second.Costs.Balance >= rampSeconds && winner.Costs.Balance < rampSeconds:
+		return "the other endpoints with room are in slow start"
 	case x.Policy == PolicyRoundRobin:
 		return "it is next in turn"
 	case x.Policy == PolicyLeastLoad:

@@ -146,6 +146,9 @@ func TestSlowStartTakesItsFraction(t *testing.T) {
 				f.Errorf("%s: spread %v", policy, counts)
 			}
 			f.endpoints[1].SetWeight(math.NaN())
+			if x := f.Explain(f.fresh(50)); x.Index != 0 || !strings.Contains(x.Reason, "slow start") {
+				f.Errorf("%+v", x)
+			}
 			f.endpoints[0].SetLimit(1)
 			f.wantEndpoint(f.start(f.fresh(50)), 1)
 		})
