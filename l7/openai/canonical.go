@@ -123,7 +123,7 @@ func (w *writer) prompt() {
 }
 
 func (w *writer) messages(raw []byte) {
-	c := cursor{data: raw}
+	c := cursor{data: raw, checked: true}
 	if !c.open('[') {
 		w.value(raw, 0)
 		return
@@ -143,7 +143,7 @@ func (w *writer) messages(raw []byte) {
 }
 
 func (w *writer) value(raw []byte, depth int) {
-	c := cursor{data: raw}
+	c := cursor{data: raw, checked: true}
 	switch {
 	case len(raw) > 0 && raw[0] == '"':
 		w.text(raw[1 : len(raw)-1])

@@ -25,6 +25,8 @@ type cursor struct {
 	pos  int
 	// opened is set between a bracket and its first item.
 	opened bool
+	// checked is set for data that Decode has accepted, whose strings need only be measured.
+	checked bool
 	// cause is the first fault. It never quotes the input, which holds the prompt.
 	cause string
 }
@@ -106,9 +108,11 @@ func (c *cursor) key() string {
 
 // value passes over one value and returns it, or nil after a fault.
 func (c *cursor) value() []byte {
-	c.peek()
+	first := c.peek()
 	start := c.pos
-	if !c.scan() {
+	if c.checked && first == '"' {
+		c.pos = stringEnd(c.data, start)
+	} else if !c.scan() {
 		c.walk(0)
 	}
 	if c.cause != "" {
