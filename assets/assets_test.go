@@ -56,6 +56,18 @@ func TestSealedFolderLoadsWithTheFingerprintOfItsBytes(t *testing.T) {
 	}
 }
 
+func TestSealingAgainKeepsOtherRequiredFiles(t *testing.T) {
+	dir := t.TempDir()
+	first := sealed(t, dir)
+	first.Manifest.Files["LICENSE"] = ""
+	check(t, write(dir, "LICENSE", "terms"))
+	again, err := assets.At(dir).Seal(*first.Manifest)
+	check(t, err)
+	if got := again.Manifest.Files["LICENSE"]; got != fmt.Sprintf("%x", sha256.Sum256([]byte("terms"))) || again.Fingerprint != first.Fingerprint {
+		t.Errorf("the sum is %q, or the fingerprint changed", got)
+	}
+}
+
 func TestEveryFaultHasAStateAndAReason(t *testing.T) {
 	outside := t.TempDir()
 	check(t, demo.Write(outside))

@@ -151,9 +151,9 @@ func checkName(what, name string) error {
 	return nil
 }
 
-// Seal sums the folder's files into m, and writes m as its manifest. An empty id is the folder's
-// name. An empty revision is the snapshot's, or else the start of the fingerprint. Nothing is
-// written if one of the checks refuses the asset.
+// Seal sums the used files, and any others that m lists, and writes m as the folder's manifest.
+// An empty id is the folder's name. An empty revision is the snapshot's, or else the start of the
+// fingerprint. Nothing is written if one of the checks refuses the asset.
 func (f Folder) Seal(m Manifest, checks ...func(*Asset) error) (*Asset, error) {
 	files, err := f.readUsedFiles()
 	if err != nil {
@@ -180,6 +180,13 @@ func (f Folder) Seal(m Manifest, checks ...func(*Asset) error) (*Asset, error) {
 	}
 	if len(m.Models) == 0 {
 		m.Models = []string{m.ID}
+	}
+	for name := range m.Files {
+		if !slices.Contains(usedFiles, name) {
+			if files[name], err = f.read(name); err != nil {
+				return nil, err
+			}
+		}
 	}
 	m.Version, m.Files = manifestVersion, sums(files)
 	if err := m.validate(); err != nil {
