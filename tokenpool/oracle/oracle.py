@@ -101,10 +101,10 @@ class Engine:
         public = {name: value for name, value in vars(self.params).items() if name[0] != "_"}
         vars(sys.modules["vllm.renderers"]).update(public)
         self.messages = importlib.import_module("vllm.renderers.chat_utils")
-        self.hf: Any = importlib.import_module("vllm.renderers.hf")
+        self.hf = importlib.import_module("vllm.renderers.hf")
         self.protocol = importlib.import_module("vllm.entrypoints.openai.chat_completion.protocol")
-        self.hf.get_chat_template_override_path = lambda **_: None
-        self.hf._try_get_processor_chat_template = lambda *_, **__: None
+        for name in ("get_chat_template_override_path", "_try_get_processor_chat_template"):
+            setattr(self.hf, name, lambda *_, **__: None)
         self.config = MagicMock(multimodal_config=None, enable_prompt_embeds=False)
 
     def chat(self, tokenizer: Any, template: str | None, body: str) -> dict[str, Any]:
