@@ -15,7 +15,7 @@ cp "$2" "$here/guest.sh" "$work/payload"
 mke2fs -q -t ext2 -d "$work/payload" "$work/payload.img" 300M >/dev/null
 
 # The timer check and the usual start timeout fail an emulated guest on a busy host.
-timeout --foreground 30m qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot \
+timeout --foreground 1h qemu-system-x86_64 -accel "${ACCEL:-tcg}" -cpu max -smp 2 -m 1024 -nic none -display none -monitor none -serial stdio -no-reboot \
 	-kernel "$image/vmlinuz" -initrd "$image/initrd.img" -append 'root=/dev/vda rw console=ttyS0 quiet panic=-1 no_timer_check systemd.default_timeout_start_sec=10min systemd.show_status=0' \
 	-drive "file=$image/root.img,format=raw,if=virtio,snapshot=on" \
 	-drive "file=$work/payload.img,format=raw,if=virtio,readonly=on" </dev/null | tee "$work/console"
