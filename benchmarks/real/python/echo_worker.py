@@ -73,6 +73,8 @@ class EchoWorker(WorkerBase):  # type: ignore[misc]
         return self.output
 
     def get_supported_tasks(self) -> tuple[str, ...]:
+        if self.model_config.is_encoder_decoder:
+            return ("transcription",)
         return ("embed",) if self.pooling else ("generate",)
 
     def get_kv_cache_layer_configs(self) -> dict[str, Any]:

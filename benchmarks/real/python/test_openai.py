@@ -1,7 +1,9 @@
 """The official OpenAI client through warmpath."""
 
+import io
 import random
 import time
+import wave
 
 import openai
 import pytest
@@ -147,6 +149,22 @@ def test_background_responses(oai: openai.OpenAI) -> None:
         time.sleep(0.05)
         short = oai.responses.retrieve(short.id)
     assert short.output_text == "Paris"
+
+
+@pytest.mark.whisper
+def test_transcription(oai: openai.OpenAI) -> None:
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 16000, 0, "NONE", ""))
+        sound.writeframes(random.randbytes(7 * 2 * 16000))
+    audio = ("a.wav", file.getvalue())
+    whole = oai.audio.transcriptions.create(model="smol", file=audio, language="en", prompt="«Paris»")
+    assert whole.text.strip() == "Paris"
+    assert whole.usage and whole.usage.type == "duration" and whole.usage.seconds == 7
+    # vLLM's events are not OpenAI's, but the client passes their fields on.
+    events = oai.audio.transcriptions.create(model="smol", file=audio, language="en", prompt="«Paris»", stream=True)
+    deltas = [event.model_dump(warnings=False)["choices"][0]["delta"] for event in events]
+    assert "".join(delta["content"] for delta in deltas).strip() == "Paris"
 
 
 @simulator
