@@ -53,8 +53,8 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 	if !limited {
 		output = c.engine.opts.OutputTokens
 	}
-	// llama.cpp stops at the end of its context, where the others refuse a limit beyond it.
-	if !limited || c.isLlama() {
+	// llama.cpp stops at the end of its context. So does vLLM, unless the limit alone is beyond it.
+	if !limited || c.isLlama() || c.engine.opts.Flavor == VLLM && output <= maxLen && output > 0 {
 		output = max(1, min(output, maxLen-len(p.tokens)))
 	}
 	switch {
