@@ -76,7 +76,7 @@ func eachPart(body []byte, contentType string, f func(*multipart.Part) error) er
 	form := multipart.NewReader(bytes.NewReader(body), params["boundary"])
 	for parts := range maxFormParts + 1 {
 		part, err := form.NextRawPart()
-		if err == io.EOF { //nolint:errorlint // a wrapped EOF means that the form was cut short
+		if err == io.EOF { // a wrapped EOF means that the form was cut short
 			return nil
 		}
 		if err != nil || f(part) != nil {
