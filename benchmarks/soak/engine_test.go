@@ -4,12 +4,14 @@ package soak
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime"
 	"strings"
 	"syscall"
 	"testing"
@@ -20,6 +22,8 @@ type engineProcess struct {
 	url, dir string
 	args     []string
 	command  *exec.Cmd
+	// ended gets the result of waiting for command.
+	ended chan error
 }
 
 func startEngine(t *testing.T, args ...string) *engineProcess {
@@ -28,7 +32,11 @@ func startEngine(t *testing.T, args ...string) *engineProcess {
 	e.args = append([]string{filepath.Join(filepath.Dir(program(t)), "warmpath-bench"), "engine",
 		"--prefill-rate", "500000", "--cache-tokens", "100000",
 		"--events-bind", "ipc://" + filepath.Join(e.dir, "events"), "--events-replay", "ipc://" + filepath.Join(e.dir, "replay")}, args...)
-	t.Cleanup(e.kill)
+	t.Cleanup(func() {
+		if err := e.kill(); err != nil {
+			t.Error(err)
+		}
+	})
 	if err := e.start(); err != nil {
 		t.Fatal(err)
 	}
@@ -44,10 +52,20 @@ func (e *engineProcess) start() error {
 	if err != nil {
 		return err
 	}
-	if err := command.Start(); err != nil {
+	started, ended := make(chan error), make(chan error, 1)
+	go func() {
+		// Pdeathsig follows the thread that started the process, so that thread must outlive it.
+		runtime.LockOSThread()
+		defer runtime.UnlockOSThread()
+		err := command.Start()
+		if started <- err; err == nil {
+			ended <- command.Wait()
+		}
+	}()
+	if err := <-started; err != nil {
 		return err
 	}
-	e.command = command
+	e.command, e.ended = command, ended
 	line, err := bufio.NewReader(out).ReadString('\n')
 	if err != nil {
 		return fmt.Errorf("the engine did not start: %w", err)
@@ -59,12 +77,17 @@ func (e *engineProcess) start() error {
 	return nil
 }
 
-func (e *engineProcess) kill() {
-	if e.command != nil {
-		_ = e.command.Process.Kill()
-		_ = e.command.Wait()
-		e.command = nil
+// kill fails if the engine had ended on its own.
+func (e *engineProcess) kill() error {
+	if e.command == nil {
+		return nil
 	}
+	err := e.command.Process.Kill()
+	cause := <-e.ended
+	if e.command = nil; err != nil {
+		return fmt.Errorf("the engine at %s had ended already: %w", e.url, errors.Join(cause, err))
+	}
+	return nil
 }
 
 // control calls the simulation's own routes.

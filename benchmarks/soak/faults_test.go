@@ -77,9 +77,9 @@ func between(random *rand.Rand, least, most time.Duration) time.Duration {
 
 func (r *run) killEngine(random *rand.Rand) error {
 	e := r.engines[random.IntN(engines)]
-	e.kill()
+	err := e.kill()
 	time.Sleep(between(random, 0, 3*time.Second))
-	return e.start()
+	return errors.Join(err, e.start())
 }
 
 func (r *run) stopEngine(random *rand.Rand) error {

@@ -22,11 +22,13 @@ type footprint struct {
 	// heapBytes is live after a collection. residentBytes includes the native library's memory,
 	// and leaves out the free pages that the Go runtime has yet to give back.
 	heapBytes, residentBytes int
+	// spanBytes is the part of residentBytes that holds the live heap, gaps included.
+	spanBytes int
 }
 
 func (f footprint) String() string {
-	return fmt.Sprintf("%d goroutines, %d descriptors, %.1f MiB of live heap, %.1f MiB resident",
-		f.goroutines, f.descriptors, float64(f.heapBytes)/mebibyte, float64(f.residentBytes)/mebibyte)
+	return fmt.Sprintf("%d goroutines, %d descriptors, %.1f MiB of live heap, %.1f MiB resident (%.1f in the Go heap)",
+		f.goroutines, f.descriptors, float64(f.heapBytes)/mebibyte, float64(f.residentBytes)/mebibyte, float64(f.spanBytes)/mebibyte)
 }
 
 func descriptors(pid int) int {
@@ -62,7 +64,7 @@ func measure(d *daemontest.Daemon) footprint {
 	d.Get("/debug/pprof/heap?gc=1")
 	heap := d.Get("/debug/pprof/heap?gc=1&debug=1").Body
 	return footprint{slices.Min(goroutines), slices.Min(open), number(heap, "# HeapAlloc ="),
-		residentBytes(pid) - number(heap, "# HeapIdle =") + number(heap, "# HeapReleased =")}
+		residentBytes(pid) - number(heap, "# HeapIdle =") + number(heap, "# HeapReleased ="), number(heap, "# HeapInuse =")}
 }
 
 // settledFootprint waits until every load counter is zero and kept connections have expired.
@@ -108,6 +110,13 @@ func (r *run) checkFootprint(baseline footprint) {
 	r.t.Logf("baseline:   %s", baseline)
 	r.t.Logf("afterwards: %s", now)
 	if err != nil {
-		r.t.Errorf("%v; the goroutines are:\n%s\nand the heap:\n%.6000s", err, r.Get("/debug/pprof/goroutine?debug=1").Body, r.Get("/debug/pprof/heap?debug=1").Body)
+		maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", r.PID()))
+		var large []string
+		for _, mapping := range regexp.MustCompile(`(?ms)^([0-9a-f]+)-.*?^Anonymous: +(\d+)`).FindAllStringSubmatch(string(maps), -1) {
+			if len(mapping[2]) > 3 {
+				large = append(large, mapping[2]+" KiB at "+mapping[1])
+			}
+		}
+		r.t.Errorf("%v; the large mappings are %q, and the goroutines:\n%s", err, large, r.Get("/debug/pprof/goroutine?debug=1").Body)
 	}
 }
