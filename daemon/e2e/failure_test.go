@@ -248,9 +248,7 @@ func TestFrozenEngineWithGoodProbesIsEjected(t *testing.T) {
 			request.Stream = c.stream
 			caught := []pending{begin(t, d, chatPath, request.JSON()), begin(t, d, chatPath, request.JSON())}
 			d.WaitState(frozen.URL, "unhealthy")
-			if reason := d.Endpoint(frozen.URL).Reason; !strings.Contains(reason, "progress") {
-				t.Errorf("the reason is %q", reason)
-			}
+			eventually(t, "the ejection to be counted", func() bool { return d.Metric("warmpath_ejections_total", `reason="stall"`) > 0 })
 			for range 6 {
 				wantFrom(t, mustChat(t, d, request), good)
 			}

@@ -20,9 +20,19 @@ import (
 	"warmpath/daemon/daemontest"
 )
 
-// behindNginx starts an nginx with nothing but proxy_pass and the directives given, and returns
-// a way to send it a streamed chat.
-func behindNginx(t *testing.T, upstream, directives string) func() (*http.Response, error) {
+// viaNginx is a client whose every connection goes to one nginx.
+type viaNginx struct{ *http.Client }
+
+func (n viaNginx) open() (*http.Response, error) {
+	return n.Post("http://nginx"+chatPath, "application/json", strings.NewReader(streamed(say("hi")).JSON()))
+}
+
+func (n viaNginx) stream() answer {
+	return daemontest.Read(n.open()) //nolint:bodyclose // Read closes it.
+}
+
+// behindNginx starts an nginx with nothing but proxy_pass and the directives given.
+func behindNginx(t *testing.T, upstream, directives string) viaNginx {
 	dir := t.TempDir()
 	socket := filepath.Join(dir, "s")
 	config := fmt.Sprintf(`daemon off; master_process off; pid pid; error_log stderr crit; events {}
@@ -42,10 +52,7 @@ http { access_log off; client_body_temp_path t; proxy_temp_path t; fastcgi_temp_
 		conn, err := connect(t.Context(), "", "")
 		return err == nil && conn.Close() == nil
 	})
-	client := &http.Client{Timeout: patience, Transport: &http.Transport{DialContext: connect, DisableKeepAlives: true}}
-	return func() (*http.Response, error) {
-		return client.Post("http://nginx"+chatPath, "application/json", strings.NewReader(streamed(say("hi")).JSON()))
-	}
+	return viaNginx{&http.Client{Timeout: patience, Transport: &http.Transport{DialContext: connect, DisableKeepAlives: true}}}
 }
 
 // The engine sends an event only once the client has the one before, so any buffering deadlocks.
@@ -61,7 +68,7 @@ func TestPacingSurvivesNginx(t *testing.T) {
 		}
 		fmt.Fprint(conn, chunk(""))
 	}))
-	response, err := behindNginx(t, d.URL, "")()
+	response, err := behindNginx(t, d.URL, "").open()
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -78,9 +85,9 @@ func TestPacingSurvivesNginx(t *testing.T) {
 func TestHeartbeatsOutlastNginxsIdleLimit(t *testing.T) {
 	e := startEngine(t, engine.Options{})
 	d := front(t, "", e.URL)
-	send := behindNginx(t, d.URL, "proxy_read_timeout 2s;")
+	nginx := behindNginx(t, d.URL, "proxy_read_timeout 2s;")
 	lift := e.Inject(engine.Fault{Stall: true, AfterTokens: 2})
-	if a := daemontest.Read(send()); a.Err == nil || isTimeout(a.Err) { //nolint:bodyclose // Read closes it.
+	if a := nginx.stream(); a.Err == nil || isTimeout(a.Err) {
 		t.Fatalf("without heartbeats nginx should cut the stream: %s", show(a))
 	}
 	lift()
@@ -88,14 +95,14 @@ func TestHeartbeatsOutlastNginxsIdleLimit(t *testing.T) {
 		t.Fatal(err)
 	}
 	e.Inject(engine.Fault{Pause: 3 * time.Second, AfterTokens: 2})
-	wantReply(t, daemontest.Read(send()), say("hi")) //nolint:bodyclose // Read closes it.
+	wantReply(t, nginx.stream(), say("hi"))
 }
 
 // By default nginx speaks HTTP/1.0 to us, which has no chunks with which to show a cut.
 func TestCutStreamLooksCutThroughNginx(t *testing.T) {
 	e := startEngine(t, engine.Options{})
 	e.Inject(engine.Fault{AfterTokens: 3, Pause: 100 * time.Millisecond, Cut: true})
-	if a := daemontest.Read(behindNginx(t, front(t, "", e.URL).URL, "")()); a.Err == nil && a.Status == 200 || isTimeout(a.Err) { //nolint:bodyclose // Read closes it.
+	if a := behindNginx(t, front(t, "", e.URL).URL, "").stream(); a.Err == nil && a.Status == 200 || isTimeout(a.Err) {
 		t.Errorf("got %s", show(a))
 	}
 }
