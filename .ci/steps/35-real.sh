@@ -1,2 +1,2 @@
 # shellcheck shell=bash
-apt_need curl python3-venv
+apt_need curl iproute2 python3-venv

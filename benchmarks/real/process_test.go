@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"runtime"
 	"strconv"
 	"strings"
@@ -93,6 +94,7 @@ type server struct {
 	program   string
 	env, args []string
 	logFile   string
+	pid       int
 	// kill ends the process and its children, and done is closed when it has gone.
 	kill context.CancelFunc
 	done chan struct{}
@@ -136,6 +138,7 @@ func (s *server) start() {
 	if err := <-started; err != nil {
 		s.t.Fatal(err)
 	}
+	s.pid = cmd.Process.Pid
 }
 
 func (s *server) stop() {
@@ -162,9 +165,25 @@ func wait(t *testing.T, servers ...*server) (urls []string) {
 			case <-time.After(200 * time.Millisecond):
 			}
 		}
+		s.requireLoopback()
 		urls = append(urls, s.URL)
 	}
 	return urls
+}
+
+var socketOwner = regexp.MustCompile(`pid=(\d+)`)
+
+// requireLoopback ends the test if the engine or a child listens where other hosts could reach it.
+func (s *server) requireLoopback() {
+	for line := range strings.Lines(run(s.t, nil, "ss", "--listening", "--tcp", "--numeric", "--processes")) {
+		for _, owner := range socketOwner.FindAllStringSubmatch(line, -1) {
+			pid, _ := strconv.Atoi(owner[1])
+			group, _ := syscall.Getpgid(pid)
+			if address := strings.Fields(line)[3]; group == s.pid && !strings.HasPrefix(address, "127.") && !strings.HasPrefix(address, "[::1]") {
+				s.t.Fatalf("%s also listens on %s", s.URL, address)
+			}
+		}
+	}
 }
 
 // call posts a JSON body, or gets the URL if there is none.

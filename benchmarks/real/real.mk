@@ -25,6 +25,7 @@ real_conda = rm -rf $(@D) && micromamba create --yes --quiet --prefix $(@D) --ch
 
 # $(call real_test,PATTERN) runs the tests that match. REALFLAGS adds flags for go test.
 real_test = $(call need,curl,install curl 7.82 or later (Debian: apt install curl)); \
+	$(call need,ss,install iproute2); \
 	WARMPATH_BIN=$(CURDIR)/bin/warmpath WARMPATH_MODEL=$(REAL_MODEL) WARMPATH_GGUF=$(REAL_GGUF) \
 	WARMPATH_LLAMA_SERVER=$(REAL_LLAMA)/bin/llama-server WARMPATH_CLIENTS=$(REAL_CLIENTS) \
 	WARMPATH_VLLM=$(REAL_VLLM) WARMPATH_VLLM_CPU=$(REAL_VLLM_CPU) WARMPATH_WHISPER=$(REAL_WHISPER) WARMPATH_AIPERF=$(REAL_AIPERF) \
