@@ -42,6 +42,9 @@ warmpath_reply warmpath_new_thread(void);
 // Gives ids.
 warmpath_reply warmpath_encode(void *thread, const void *tokenizer, const uint8_t *text, size_t len, bool add_special_tokens);
 
+// Encodes count texts that lie one after another. Gives ids, and in ends where each text's stop.
+warmpath_reply warmpath_encode_each(void *thread, const void *tokenizer, const uint8_t *texts, size_t len, const size_t *lengths, size_t count);
+
 // Gives a renderer.
 warmpath_reply warmpath_new_renderer(const uint8_t *settings, size_t len);
 

@@ -116,6 +116,24 @@ func (t *Tokenizer) Encode(on *Thread, text []byte, addSpecialTokens bool) ([]ui
 	return ids, nil
 }
 
+// EncodeEach encodes each text by itself and without special tokens, in one visit to the thread.
+func (t *Tokenizer) EncodeEach(on *Thread, texts [][]byte) ([][]uint32, error) {
+	joined, lengths := slices.Concat(texts...), make([]C.size_t, len(texts))
+	for i, text := range texts {
+		lengths[i] = size(text)
+	}
+	reply := C.warmpath_encode_each(on.handle(), t.handle(), data(joined), size(joined), unsafe.SliceData(lengths), C.size_t(len(lengths)))
+	if err := check(&reply); err != nil {
+		return nil, err
+	}
+	defer C.warmpath_free(reply)
+	ids, each, start := slices.Clone(replyIDs(&reply)), make([][]uint32, len(texts)), C.size_t(0)
+	for i, end := range unsafe.Slice(reply.ends.data, reply.ends.len) {
+		each[i], start = ids[start:end:end], end
+	}
+	return each, nil
+}
+
 // Close frees the tokenizer. Call it once.
 func (t *Tokenizer) Close() {
 	_ = t.library.Close() // never fails

@@ -33,6 +33,7 @@ type Slicer struct {
 	// seed keeps tokenizers apart in the cache. It is random, so no client can plan a collision.
 	seed      uint64
 	anchorIDs []uint32
+	words     words
 }
 
 // New works out where the tokenizer's text may be cut, and keeps the rules that pass a trial.
@@ -105,8 +106,12 @@ func (s *Slicer) cut(text []byte, start int) int {
 }
 
 // Encode returns the ids of a slice that Next didn't find, and caches them. Don't change them.
-func (s *Slicer) Encode(on *native.Thread, text []byte, slice Slice) ([]uint32, error) {
-	ids, err := s.encode(on, text, slice.Start, slice.End)
+func (s *Slicer) Encode(on *native.Thread, text []byte, slice Slice) (ids []uint32, err error) {
+	if len(text)-slice.Start <= tailBytes && slice.End > slice.Start && s.cuts.rules&textRules != 0 && !s.cuts.needsAnchor {
+		ids, err = s.encodeWords(on, text, slice.Start, slice.End)
+	} else {
+		ids, err = s.encode(on, text, slice.Start, slice.End)
+	}
 	if err == nil {
 		s.cache.put(slice.key, ids)
 	}

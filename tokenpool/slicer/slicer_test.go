@@ -218,7 +218,8 @@ func TestSlicedIDsEqualTheWholeTexts(t *testing.T) {
 				t.Errorf("the rules are %q, want %q", got, test.rules)
 			}
 			for seed := range uint64(*texts) {
-				checkText(t, s, randomText(rand.New(rand.NewPCG(seed, 0)), 5000))
+				// Only a long text has slices before its tail, which are not encoded word by word.
+				checkText(t, s, randomText(rand.New(rand.NewPCG(seed, 0)), []int{2000, 2000, tailBytes + 5000}[seed%3]))
 			}
 		})
 	}

@@ -159,7 +159,7 @@ fn guarded_on(
     })
 }
 
-unsafe fn bytes<'a>(data: *const u8, len: usize) -> &'a [u8] {
+unsafe fn items<'a, T>(data: *const T, len: usize) -> &'a [T] {
     if len == 0 {
         return &[];
     }
@@ -174,7 +174,7 @@ pub extern "C" fn warmpath_free(reply: Reply) {
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_check_tokenizer(json: *const u8, len: usize) -> Reply {
     guarded(Kind::Tokenizer, || {
-        encode::check(bytes(json, len))?;
+        encode::check(items(json, len))?;
         Ok(Reply::default())
     })
 }
@@ -186,7 +186,7 @@ pub unsafe extern "C" fn warmpath_prepare_tokenizer(
     len: usize,
 ) -> Reply {
     guarded(Kind::Tokenizer, || {
-        let pipeline = encode::prepare(tokenizer, bytes(options, len))?;
+        let pipeline = encode::prepare(tokenizer, items(options, len))?;
         Ok(Reply {
             text: pipeline.into_bytes().into(),
             ..Reply::default()
@@ -215,7 +215,7 @@ pub unsafe extern "C" fn warmpath_encode(
     len: usize,
     add_special_tokens: bool,
 ) -> Reply {
-    let text = bytes(text, len);
+    let text = items(text, len);
     guarded_on(thread, Kind::Tokenizer, || {
         let ids = encode::encode(tokenizer, text, add_special_tokens)?;
         Ok(Reply {
@@ -226,10 +226,36 @@ pub unsafe extern "C" fn warmpath_encode(
 }
 
 #[no_mangle]
+pub unsafe extern "C" fn warmpath_encode_each(
+    thread: Option<&mut Thread>,
+    tokenizer: &UnifiedTokenizer,
+    texts: *const u8,
+    len: usize,
+    lengths: *const usize,
+    count: usize,
+) -> Reply {
+    let (mut rest, lengths) = (items(texts, len), items(lengths, count));
+    guarded_on(thread, Kind::Tokenizer, move || {
+        let (mut ids, mut ends) = (Vec::new(), Vec::with_capacity(count));
+        for &length in lengths {
+            let text;
+            (text, rest) = rest.split_at(length);
+            ids.extend(encode::encode(tokenizer, text, false)?);
+            ends.push(ids.len());
+        }
+        Ok(Reply {
+            ids: ids.into(),
+            ends: ends.into(),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
 pub unsafe extern "C" fn warmpath_new_renderer(settings: *const u8, len: usize) -> Reply {
     guarded(Kind::Template, || {
         Ok(Reply {
-            renderer: Some(Box::new(Renderer::new(bytes(settings, len))?)),
+            renderer: Some(Box::new(Renderer::new(items(settings, len))?)),
             ..Reply::default()
         })
     })
@@ -242,7 +268,7 @@ pub unsafe extern "C" fn warmpath_render_chat(
     body: *const u8,
     len: usize,
 ) -> Reply {
-    let body = bytes(body, len);
+    let body = items(body, len);
     guarded_on(thread, Kind::Template, || Ok(renderer.chat(body)?.into()))
 }
 
@@ -252,7 +278,7 @@ pub unsafe extern "C" fn warmpath_read_completion(
     body: *const u8,
     len: usize,
 ) -> Reply {
-    let body = bytes(body, len);
+    let body = items(body, len);
     guarded_on(thread, Kind::BadRequest, || {
         Ok(request::completion(body)?.into())
     })
