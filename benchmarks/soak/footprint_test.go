@@ -8,13 +8,18 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/daemontest"
 )
 
-const mebibyte = 1 << 20
+const (
+	mebibyte = 1 << 20
+	// Each engine has four kinds of probe.
+	maxProbeConnections = 4 * (engines + 1)
+)
 
 // footprint is what the daemon's process holds.
 type footprint struct {
@@ -46,25 +51,42 @@ func number(text, label string) int {
 	return n
 }
 
-func residentBytes(pid int) int {
-	status, _ := os.ReadFile(fmt.Sprintf("/proc/%d/status", pid))
-	return number(string(status), "RssAnon:") << 10
+var mapping = regexp.MustCompile(`(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^Anonymous: +(\d+)`)
+
+// outsideHeap is the anonymous memory beside the Go heap, whose mappings alone both begin and
+// end on a multiple of 4 MiB.
+func outsideHeap(pid int) (bytes int) {
+	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", pid))
+	if err != nil {
+		panic(err)
+	}
+	for _, m := range mapping.FindAllStringSubmatch(string(maps), -1) {
+		start, _ := strconv.ParseUint(m[1], 16, 64)
+		end, _ := strconv.ParseUint(m[2], 16, 64)
+		if kibibytes, _ := strconv.Atoi(m[3]); (start|end)%(4*mebibyte) != 0 {
+			bytes += kibibytes << 10
+		}
+	}
+	return bytes
 }
 
-// measure takes the least of several counts, because probes come and go.
+// measure takes the least of several counts, because probes come and go. It leaves their connections out.
 func measure(d *daemontest.Daemon) footprint {
 	pid := d.PID()
 	var goroutines, open []int
 	for range 10 {
-		goroutines = append(goroutines, number(d.Get("/debug/pprof/goroutine?debug=1").Body, "goroutine profile: total"))
-		open = append(open, descriptors(pid))
+		stacks := d.Get("/debug/pprof/goroutine?debug=2").Body
+		// Probes that once overlapped leave an engine a few more kept connections, of two goroutines each.
+		kept := min(strings.Count(stacks, "net/http.(*persistConn).readLoop("), maxProbeConnections)
+		goroutines = append(goroutines, strings.Count("\n"+stacks, "\ngoroutine ")-2*kept)
+		open = append(open, descriptors(pid)-kept)
 		time.Sleep(30 * time.Millisecond)
 	}
 	// It takes two collections to empty a sync.Pool.
 	d.Get("/debug/pprof/heap?gc=1")
 	heap := d.Get("/debug/pprof/heap?gc=1&debug=1").Body
-	return footprint{slices.Min(goroutines), slices.Min(open), number(heap, "# HeapAlloc ="),
-		residentBytes(pid) - number(heap, "# HeapIdle =") + number(heap, "# HeapReleased ="), number(heap, "# HeapInuse =")}
+	spans := number(heap, "# HeapInuse =")
+	return footprint{slices.Min(goroutines), slices.Min(open), number(heap, "# HeapAlloc ="), spans + outsideHeap(pid), spans}
 }
 
 // settledFootprint waits until every load counter is zero and kept connections have expired.
@@ -110,13 +132,6 @@ func (r *run) checkFootprint(baseline footprint) {
 	r.t.Logf("baseline:   %s", baseline)
 	r.t.Logf("afterwards: %s", now)
 	if err != nil {
-		maps, _ := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", r.PID()))
-		var large []string
-		for _, mapping := range regexp.MustCompile(`(?ms)^([0-9a-f]+)-.*?^Anonymous: +(\d+)`).FindAllStringSubmatch(string(maps), -1) {
-			if len(mapping[2]) > 3 {
-				large = append(large, mapping[2]+" KiB at "+mapping[1])
-			}
-		}
-		r.t.Errorf("%v; the large mappings are %q, and the goroutines:\n%s", err, large, r.Get("/debug/pprof/goroutine?debug=1").Body)
+		r.t.Errorf("%v; the goroutines are:\n%s", err, r.Get("/debug/pprof/goroutine?debug=1").Body)
 	}
 }
