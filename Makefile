@@ -8,6 +8,9 @@ GO ?= go
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/warmpath
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
+# The compiler optimises by this profile, which `make profile` renews. "off" does without.
+PROFILE ?= daemon/cmd/warmpath/cpu.pgo
+
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(CACHE)/tools/golangci-lint-$(GOLANGCI_VERSION)
 
@@ -22,7 +25,7 @@ toolchain:
 	@$(call need,$(CXX),install a C++ compiler (Debian: apt install build-essential))
 
 build: toolchain native
-	$(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/warmpath ./daemon/cmd/warmpath
+	$(GO) build -pgo=$(PROFILE) -ldflags '-X main.version=$(VERSION)' -o bin/warmpath ./daemon/cmd/warmpath
 	$(GO) build -o bin/warmpath-bench ./benchmarks/cmd/warmpath-bench
 
 test: toolchain native

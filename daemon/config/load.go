@@ -37,7 +37,7 @@ const DefaultListen = "127.0.0.1:8080"
 func defaults() *Config {
 	return &Config{
 		Listen:        DefaultListen,
-		Workers:       min(runtime.GOMAXPROCS(0), 8),
+		Workers:       min(runtime.NumCPU(), 8),
 		FastPath:      "auto",
 		Policy:        "prefix",
 		ShutdownGrace: 5 * time.Minute,

@@ -20,12 +20,13 @@ import (
 
 // netpoll's pollers and settings belong to the whole process.
 var configureNetpoll = sync.OnceValue(func() error {
-	// A waiting poller keeps its processor, so with only one nothing else would run promptly.
-	if runtime.GOMAXPROCS(0) < 2 {
-		runtime.GOMAXPROCS(2)
-	}
+	// A poller keeps its processor while it waits, as does a call into a tokenizer, until the runtime
+	// notices. Spare ones let requests run meanwhile.
+	cpus := runtime.GOMAXPROCS(0)
+	pollers := (cpus + 3) / 4
+	runtime.GOMAXPROCS(cpus + pollers + 1)
 	err := netpoll.Configure(netpoll.Config{
-		PollerNum: (runtime.GOMAXPROCS(0) + 3) / 4,
+		PollerNum: pollers,
 		// Above 8 KB, netpoll gives a buffer back once it is empty, so open streams hold none.
 		BufferSize: 16 << 10,
 		Runner:     runTask,
