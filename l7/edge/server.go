@@ -12,12 +12,17 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
+	"runtime"
+	"runtime/debug"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
 )
+
+// surge is how many connections it takes for their end to be worth returning memory.
+const surge = 1000
 
 // Handler answers requests.
 type Handler interface {
@@ -198,7 +203,7 @@ func (s *Server) list() []*Conn {
 // sweepUntil enforces the read timeouts, for which one sweep is cheaper than a timer for each
 // request, and lets spare goroutines go.
 func (s *Server) sweepUntil(ctx context.Context) {
-	for {
+	for peak := 0; ; {
 		l := s.limits.Load()
 		period := min(l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, lingerTime) / 4
 		select {
@@ -206,11 +211,24 @@ func (s *Server) sweepUntil(ctx context.Context) {
 			return
 		case now := <-time.After(max(period, 10*time.Millisecond)):
 			s.runners.dismiss(false)
-			for _, c := range s.list() {
+			conns := s.list()
+			for _, c := range conns {
 				c.expire(now)
+			}
+			if peak = max(peak, len(conns)); peak >= surge && len(conns) < peak/4 {
+				peak = 0
+				shedPools()
 			}
 		}
 	}
+}
+
+// shedPools is for when many clients have left at once. netpoll takes a buffer for each just to
+// read its end, and the collector would count those as live, and let as much garbage pile up again.
+// It takes two collections to empty a pool.
+func shedPools() {
+	runtime.GC()
+	debug.FreeOSMemory()
 }
 
 // add registers a connection, and reports whether it is within the limit.
