@@ -192,6 +192,12 @@ func TestPipelinedInputIsBounded(t *testing.T) {
 		c := f.dial(post("/wait", "first") + post("/", "second"))
 		f.eventually("the first request waits", func() bool { return f.waiting.Load() == 1 })
 		c.send(post("/", strings.Repeat("x", 4*maxPipelinedBytes)))
+		f.eventually("the excess is dropped", func() bool {
+			conn := f.list()[0]
+			conn.mu.Lock()
+			defer conn.mu.Unlock()
+			return conn.dropped != nil
+		})
 		if held := f.buffered.Load(); held > maxPipelinedBytes+4096 {
 			t.Errorf("%d bytes are held", held)
 		}
