@@ -71,8 +71,7 @@ const (
 func (m *member) declaration(route *openai.Route) (d Declaration, ok bool) {
 	if d, ok = m.Declared[route.Name]; !ok && route.Umbrella() != "" {
 		// Saying that /invocations is served says nothing of each task behind it.
-		d = m.Declared[route.Umbrella()]
-		_, ok = m.Declared[route.Umbrella()]
+		d, ok = m.Declared[route.Umbrella()]
 		ok = ok && !d.Serves
 	}
 	return d, ok

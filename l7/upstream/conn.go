@@ -238,14 +238,6 @@ func (c *Conn) ReadHead() (rest []byte, err error) {
 // NetConn gives the connection itself, for a protocol other than HTTP.
 func (c *Conn) NetConn() net.Conn { return c.conn }
 
-// Socket gives the descriptor of a connection that carries plain bytes, or nil under TLS.
-func (c *Conn) Socket() syscall.RawConn {
-	if c.secure {
-		return nil
-	}
-	return c.socket
-}
-
 // Close ends the connection, which is how an engine is told to stop generating.
 func (c *Conn) Close() {
 	c.StopUpload()
