@@ -64,8 +64,12 @@ func TestReloadProbesNewEnginesBeforeItSwaps(t *testing.T) {
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls[0])})
 	engines[1].Inject(engine.Fault{Path: "/v1/models", Delay: 100 * time.Millisecond, Count: 1})
 	keepBusy(t, d)
-	reload(t, d, endpointsKey(urls[1]))
-	daemontest.Eventually(t, "traffic on the new engine", func() bool { return engines[1].Count() > 5 })
+	for swap := 1; swap <= 20; swap++ {
+		next := engines[swap%2]
+		before := next.Count()
+		reload(t, d, endpointsKey(next.URL))
+		daemontest.Eventually(t, "traffic on the new engine", func() bool { return next.Count() > before+5 })
+	}
 }
 
 func TestReloadKeepsLeasesAndCaches(t *testing.T) {

@@ -35,7 +35,7 @@ type pick struct {
 
 func (s *Scheduler) newPick(req *Request) *pick {
 	p := s.picks.Get().(*pick)
-	p.settings, p.req, p.arrived, p.matched = s.settings.Load(), *req, s.clock.Now(), false
+	p.settings, p.req, p.arrived, p.matched = s.settings.Load(), *req, s.clock.Now()-req.Waited, false
 	if p.promptTokens = req.PromptTokens; p.promptTokens <= 0 {
 		p.promptTokens = max(len(req.TokenIDs), req.Chain.Bytes()/bytesPerToken)
 	}

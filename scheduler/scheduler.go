@@ -48,6 +48,7 @@ func ParsePolicy(name string) (Policy, error) {
 // Errors from Acquire. RetryAfter gives the hint that comes with the last two.
 var (
 	ErrNoEndpoint   = errors.New("no endpoint is open to new requests")
+	ErrRecalled     = errors.New("the fleet has changed while the request waited")
 	ErrQueueFull    = admission.ErrQueueFull
 	ErrQueueTimeout = admission.ErrQueueTimeout
 )
@@ -108,6 +109,9 @@ type Request struct {
 	Priority admission.Priority
 	Tenant   string
 	Pool     string
+	// Waited is the Queued of an earlier ticket that ended in an error. The request gets its place in
+	// the queue back, and keeps its deadline.
+	Waited time.Duration
 
 	Candidates []*Endpoint
 }
@@ -200,11 +204,13 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 		panic("scheduler: ticket reused before Release")
 	}
 	p := s.newPick(req)
-	result := p.place(t, p.arrived, arriving)
-	s.metrics.scheduling.observe(s.clock.Now() - p.arrived)
+	now := p.arrived + req.Waited
+	t.Queued = req.Waited
+	result := p.place(t, now, arriving)
+	s.metrics.scheduling.observe(s.clock.Now() - now)
 	switch result {
 	case placed:
-		s.metrics.queueing.observe(0)
+		s.metrics.queueing.observe(req.Waited)
 		p.free()
 		return nil, nil
 	case allClosed:

@@ -183,6 +183,18 @@ func (s *Scheduler) refuseStranded() {
 	}
 }
 
+// Recall ends the wait of some requests with ErrRecalled, so that they can ask again with better
+// candidates. A decode leg is never recalled, since its prefill is done. wanted runs under a mutex.
+func (s *Scheduler) Recall(wanted func(*Request) bool) {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	for entry := range s.room.queue.All {
+		if req := &entry.Value.pick.req; !req.DecodeOnly && wanted(req) {
+			s.finish(entry.Value, ErrRecalled, s.clock.Now())
+		}
+	}
+}
+
 // dispatch places the waiters that can now start.
 func (s *Scheduler) dispatch() {
 	s.room.mu.Lock()
@@ -199,6 +211,7 @@ func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
 		s.metrics.queueing.observe(now - w.pick.arrived)
 	} else {
 		r.queue.Remove(&w.Entry)
+		w.ticket.Queued = now - w.pick.arrived
 	}
 	r.length.Add(-1)
 	if w.stage == overdue {

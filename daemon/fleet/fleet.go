@@ -127,9 +127,9 @@ func (f *Fleet) Apply(plan Plan) {
 func (f *Fleet) SetDrained(drained map[string]bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.plan.Drained = drained
-	for _, e := range f.engines {
-		e.arrangeRanks()
+	if !f.closed && !maps.Equal(f.plan.Drained, drained) {
+		f.plan.Drained = drained
+		f.publish()
 	}
 }
 
@@ -138,7 +138,14 @@ func (f *Fleet) publish() {
 	snapshot := &proxy.Snapshot{Settings: f.plan.Settings}
 	for _, e := range f.sorted() {
 		member := e.member()
+		member.Drained = f.plan.Drained[e.url]
 		for _, r := range e.ranks {
+			switch closed := r.target.Closed(); {
+			case member.Drained && !closed:
+				e.logger.Info("endpoint drained", "open", r.target.Inflight())
+			case !member.Drained && closed:
+				e.logger.Info("endpoint undrained")
+			}
 			member.Target = r.target
 			snapshot.Members = append(snapshot.Members, member)
 		}

@@ -90,14 +90,6 @@ func (e *engine) tune(r *rank) {
 		r.target.SetLimit(e.spec.MaxRequests)
 	}
 	r.target.SetTLS(e.tls)
-	switch drained := e.fleet.plan.Drained[e.url]; {
-	case drained && !r.target.Closed():
-		e.logger.Info("endpoint drained", "open", r.target.Inflight())
-		r.target.Close()
-	case !drained && r.target.Closed():
-		e.logger.Info("endpoint undrained")
-		r.target.Open()
-	}
 	var events config.KVEvents
 	if e.spec.KVEvents != nil && !e.fleet.deaf {
 		events = *e.spec.KVEvents

@@ -13,7 +13,6 @@ import (
 
 // forward makes attempts until the client has a response, or there is no point in another.
 func (x *exchange) forward() *openai.Error {
-	x.proxy.retries.earn(&x.view.Retries)
 	var last *fault
 	for x.ctx.Err() == nil && x.gather(x.starts) {
 		f, err := x.attempt()
@@ -67,8 +66,14 @@ func (x *exchange) reserve(l *leg) *openai.Error {
 		return nil
 	}
 	err := x.proxy.opts.Scheduler.Acquire(x.ctx, &p.ask, l.ticket)
+	// A recall can overtake a request that has the new view already.
+	for errors.Is(err, scheduler.ErrRecalled) && x.view == x.proxy.view.Load() {
+		p.ask.Waited = l.ticket.Queued
+		err = x.proxy.opts.Scheduler.Acquire(x.ctx, &p.ask, l.ticket)
+	}
 	switch {
 	case err == nil:
+		p.ask.Waited = 0
 	case errors.Is(err, scheduler.ErrQueueFull), errors.Is(err, scheduler.ErrQueueTimeout):
 		code := "queue_full"
 		if errors.Is(err, scheduler.ErrQueueTimeout) {
@@ -77,6 +82,7 @@ func (x *exchange) reserve(l *leg) *openai.Error {
 		return &openai.Error{Status: http.StatusTooManyRequests, Code: code, Message: err.Error(),
 			RetryAfterSeconds: max(1, int(scheduler.RetryAfter(err)/time.Second))}
 	default:
+		p.ask.Waited = l.ticket.Queued
 		return errNoEndpoint(p.eligible)
 	}
 	l.bind(p.candidates[l.ticket.Index].member)
@@ -215,7 +221,7 @@ func (f *fault) endedBy() EndedBy {
 func (f *fault) answer() *openai.Error {
 	switch f.kind {
 	case faultConnect:
-		return errRetryLater("no_endpoint", "no endpoint accepted a connection")
+		return errRetryLater(codeNoEndpoint, "no endpoint accepted a connection")
 	case faultTimeout:
 		return openai.Errorf(http.StatusGatewayTimeout, "engine_timeout", "the engine did not answer in time")
 	case faultStatus, faultRoute:

@@ -43,7 +43,7 @@ func (x *exchange) narrow() *openai.Error {
 		if pool == "" {
 			return errNoEndpoint(nil)
 		}
-		return errRetryLater("no_endpoint", fmt.Sprintf("pool %q has no endpoint for the model %.200q", pool, p.name))
+		return errRetryLater(codeNoEndpoint, fmt.Sprintf("pool %q has no endpoint for the model %.200q", pool, p.name))
 	}
 	if !p.keep(func(o offer) bool { return o.obstacle(x.route) == noObstacle }) {
 		return x.view.errUnserved(x.route, x.request.Path, p.eligible)
@@ -195,8 +195,10 @@ func (x *exchange) gather(passes func(offer) bool) bool {
 	return len(p.candidates) > 0
 }
 
+const codeNoEndpoint = "no_endpoint"
+
 func errNoEndpoint(offers []offer) *openai.Error {
-	return errRetryLater("no_endpoint", whyNone(offers))
+	return errRetryLater(codeNoEndpoint, whyNone(offers))
 }
 
 // whyNone counts the reasons for which endpoints can't take a request. It names none of them,

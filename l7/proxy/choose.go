@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"warmpath/guards/admission"
+	"warmpath/l7/edge"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 	"warmpath/scheduler"
@@ -53,6 +54,14 @@ func (p *plan) reset() {
 	p.eligible, p.candidates, p.failed = emptied(p.eligible), emptied(p.candidates), emptied(p.failed)
 }
 
+// restart forgets what was settled under another view. The body stays decoded, and failures count on.
+func (p *plan) restart(r *edge.Request) {
+	p.body, p.query = r.Body, r.Query
+	p.model, p.name, p.owner = nil, "", nil
+	p.exact, p.local, p.eligible = false, false, p.eligible[:0]
+	p.ask = scheduler.Request{Candidates: p.ask.Candidates, Waited: p.ask.Waited}
+}
+
 // emptied keeps a slice's memory, but nothing that it pointed to.
 func emptied[T any](s []T) []T {
 	clear(s[:cap(s)])
@@ -60,6 +69,7 @@ func emptied[T any](s []T) []T {
 }
 
 func (x *exchange) decode() *openai.Error {
+	x.plan = x.proxy.plans.Get().(*plan)
 	r, p := x.request, x.plan
 	switch coding := r.Header.Get("content-encoding"); {
 	case len(coding) == 0 || http1.EqualFold(coding, "identity"):
@@ -72,7 +82,6 @@ func (x *exchange) decode() *openai.Error {
 	default:
 		return openai.Errorf(http.StatusUnsupportedMediaType, "unsupported_encoding", "Content-Encoding %.40q is not supported: use gzip or none", coding)
 	}
-	p.body, p.query = r.Body, r.Query
 	switch {
 	case x.route.Is(openai.JSON):
 		if err := p.decoded.Decode(r.Body); err != nil {

@@ -84,18 +84,23 @@ func (x *exchange) serve() *openai.Error {
 		}
 		return err
 	}
-	if err := x.prepare(); err != nil {
-		return err
-	}
-	return x.forward()
-}
-
-// prepare settles all that stays the same from one attempt to the next.
-func (x *exchange) prepare() *openai.Error {
-	x.plan = x.proxy.plans.Get().(*plan)
 	if err := x.decode(); err != nil {
 		return err
 	}
+	x.proxy.retries.earn(&x.view.Retries)
+	for {
+		if err = x.prepare(); err == nil {
+			err = x.forward()
+		}
+		if err == nil || !x.catchUp(err) {
+			return err
+		}
+	}
+}
+
+// prepare settles, under one view, all that stays the same from one attempt to the next.
+func (x *exchange) prepare() *openai.Error {
+	x.plan.restart(x.request)
 	if err := x.chooseModel(); err != nil {
 		return err
 	}

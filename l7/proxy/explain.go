@@ -51,6 +51,9 @@ func (p *Proxy) Explain(ctx context.Context, path string, header http.Header, bo
 	if x.route, _ = openai.Find(r.Path); x.route == nil || !x.route.Is(openai.JSON) {
 		return nil, openai.Errorf(http.StatusNotFound, "route_not_found", "%.200q is not a route that takes JSON", r.Path)
 	}
+	if err := x.decode(); err != nil {
+		return nil, err
+	}
 	if err := x.prepare(); err != nil {
 		return nil, err
 	}

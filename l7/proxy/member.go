@@ -10,9 +10,11 @@ type Snapshot struct {
 // Member is what is known of one endpoint.
 type Member struct {
 	Target *Target
-	// Healthy is the verdict of the probes. Breakers and drains are kept in the Target.
+	// Healthy is the verdict of the probes. Breakers are kept in the Target.
 	// An unhealthy member should keep its last known models, so that they get 503 and not 404.
 	Healthy bool
+	// Drained closes the target to new requests.
+	Drained bool
 	// Models is what the endpoint serves. A healthy member that lists none takes any model.
 	Models []Model
 	// Pools are the names by which rules reach it. Without any, it is in DefaultPool.

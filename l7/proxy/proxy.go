@@ -58,19 +58,10 @@ func New(opts Options) *Proxy {
 	p := &Proxy{opts: opts, meters: newMeters(opts.Metrics), journal: newJournal(opts.Metrics)}
 	p.exchanges.New = func() any { return &exchange{proxy: p} }
 	p.plans.New = func() any { return new(plan) }
-	p.Publish(&Snapshot{})
+	p.view.Store(newView(&Snapshot{}))
 	// sonic compiles an encoder on first use, which no request should wait for.
 	openai.Quote("")
 	return p
-}
-
-// Publish makes s the basis of every request that begins from now on.
-func (p *Proxy) Publish(s *Snapshot) {
-	v := newView(s)
-	for _, m := range v.members {
-		m.Target.breaker.Configure(v.Breaker)
-	}
-	p.view.Store(v)
 }
 
 // Ready returns nil if some endpoint can take a request, and otherwise the reason.
