@@ -57,9 +57,10 @@ type Endpoint struct {
 	totals  hitTotals
 
 	// Written under the waiting room's mutex.
-	waiters   atomic.Int32 // waiting requests that have it as a candidate
-	scheduler atomic.Pointer[Scheduler]
-	plan      plan
+	waiters    atomic.Int32 // waiting requests that have it as a candidate
+	heldTokens atomic.Int64 // its even share of their uncached tokens
+	scheduler  atomic.Pointer[Scheduler]
+	plan       plan
 
 	tokens prefix.TokenIndex
 }

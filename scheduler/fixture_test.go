@@ -49,7 +49,7 @@ func withFleet(t *testing.T, size int, opts Options, test func(*fixture)) {
 			a.Release()
 		}
 		for _, e := range f.endpoints {
-			if stats := e.Stats(); stats.Inflight != 0 || stats.QueuedPrefillTokens != 0 || e.waiters.Load() != 0 {
+			if stats := e.Stats(); stats.Inflight != 0 || stats.QueuedPrefillTokens != 0 || e.waiters.Load() != 0 || e.heldTokens.Load() != 0 {
 				t.Errorf("%s is left with %+v and %d waiters", e.id, stats, e.waiters.Load())
 			}
 		}

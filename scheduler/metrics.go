@@ -16,7 +16,7 @@ type schedulerMetrics struct {
 	decisions                       [len(affinityNames)]*metrics.Counter
 	prompt, best, predicted         *metrics.Counter
 	confirmedPrompt, confirmedCache *metrics.Counter
-	full, timedOut, abandoned       *metrics.Counter
+	full, timedOut, abandoned, shed *metrics.Counter
 }
 
 func newSchedulerMetrics(set *metrics.Set, s *Scheduler) *schedulerMetrics {
@@ -37,6 +37,7 @@ func newSchedulerMetrics(set *metrics.Set, s *Scheduler) *schedulerMetrics {
 		full:            set.NewCounter(`warmpath_queue_dropped_total{reason="full"}`),
 		timedOut:        set.NewCounter(`warmpath_queue_dropped_total{reason="timeout"}`),
 		abandoned:       set.NewCounter(`warmpath_queue_dropped_total{reason="client_gone"}`),
+		shed:            set.NewCounter(`warmpath_queue_dropped_total{reason="shed"}`),
 	}
 	for affinity, name := range affinityNames {
 		m.decisions[affinity] = set.NewCounter(fmt.Sprintf("warmpath_placements_total{affinity=%q}", name))

@@ -76,6 +76,7 @@ const (
 	cacheFull        // the endpoint that holds its prompt is at its limit, and it is patient
 	allFull          // the pool or every open endpoint is at its limit
 	allClosed        // there is no open endpoint
+	tooLate          // its client would leave before any endpoint got to it
 )
 
 // place chooses an endpoint and reserves it, unless the request has to wait. Past the arriving stage
@@ -93,6 +94,9 @@ func (p *pick) place(t *Ticket, now time.Duration, stage stage) result {
 		e := p.req.Candidates[p.chosen]
 		if stage == arriving && e.waiters.Load() > 0 || stage != overdue && p.mayHold() && e.holdFor(now) > 0 {
 			return deferred
+		}
+		if stage == arriving && p.hopeless(now) {
+			return tooLate
 		}
 		pool := p.pool()
 		if pool != nil && !t.poolLease.Reserve(pool, 0) {
@@ -187,6 +191,7 @@ func (p *pick) reserve(t *Ticket, e *Endpoint, now time.Duration) bool {
 	t.Endpoint, t.Index, t.Affinity = e, p.chosen, p.affinity()
 	t.PredictedTokens, t.BestTokens, t.Queued = c.tokens, p.bestTokens, now-p.arrived
 	t.placement = placement{scheduler: s, start: start}
+	t.firstTokenAt.Store(0)
 	t.awaitsUsage.Store(!p.req.DecodeOnly)
 	if p.settings.Policy != PolicyPrefix || p.req.DecodeOnly {
 		e.lastTurn.Store(s.turns.Add(1))

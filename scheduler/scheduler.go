@@ -4,8 +4,9 @@
 // A request is matched against every candidate's indexes (match.go), their load is read (survey.go),
 // each is given a cost in seconds (cost.go), and the cheapest is reserved by a compare-and-swap against
 // the load that was costed (pick.go). That path takes no lock and allocates nothing. A request that
-// cannot or should not start yet waits in one queue (wait.go, dispatch.go). Its Ticket then reports what
-// happened, from which the endpoint learns its engine's speed and cache size (learn.go).
+// cannot or should not start yet waits in one queue (wait.go, dispatch.go), unless its client would not
+// wait that long (shed.go). Its Ticket then reports what happened, from which the endpoint learns its
+// engine's speed and cache size (learn.go).
 package scheduler
 
 import (
@@ -45,12 +46,13 @@ func ParsePolicy(name string) (Policy, error) {
 	}
 }
 
-// Errors from Acquire. RetryAfter gives the hint that comes with the last two.
+// Errors from Acquire. RetryAfter gives the hint that comes with the last three.
 var (
 	ErrNoEndpoint   = errors.New("no endpoint is open to new requests")
 	ErrRecalled     = errors.New("the fleet has changed while the request waited")
 	ErrQueueFull    = admission.ErrQueueFull
 	ErrQueueTimeout = admission.ErrQueueTimeout
+	ErrOverloaded   = admission.ErrOverloaded
 )
 
 // RetryAfter is how long a refused client should wait, in whole seconds. It is zero for other errors.
@@ -81,6 +83,8 @@ type Options struct {
 	QueueSize int
 	// QueueTimeout is the longest that a request waits for room under the limits.
 	QueueTimeout time.Duration
+	// NeverShed keeps taking requests in an overload, even when clients give up before their turn.
+	NeverShed bool
 	// PoolLimits caps the requests in flight, by Request.Pool.
 	PoolLimits map[string]int
 
@@ -131,6 +135,7 @@ type Scheduler struct {
 	picks    sync.Pool                // of *pick
 	turns    atomic.Uint64            // numbers the choices of the baseline policies
 	room     waitingRoom
+	patience patience
 }
 
 // New returns a Scheduler.
@@ -206,6 +211,7 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	p := s.newPick(req)
 	now := p.arrived + req.Waited
 	t.Queued = req.Waited
+	s.patience.arrived()
 	result := p.place(t, now, arriving)
 	s.metrics.scheduling.observe(s.clock.Now() - now)
 	switch result {
@@ -216,6 +222,9 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	case allClosed:
 		p.free()
 		return nil, ErrNoEndpoint
+	case tooLate:
+		defer p.free()
+		return nil, p.shed(now)
 	default:
 		return p, nil
 	}

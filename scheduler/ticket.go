@@ -34,9 +34,10 @@ type Ticket struct {
 	BestTokens      int           // believed cached on the warmest candidate
 	Queued          time.Duration // spent waiting
 
-	lease       guards.Lease
-	poolLease   guards.Lease
-	awaitsUsage atomic.Bool
+	lease        guards.Lease
+	poolLease    guards.Lease
+	awaitsUsage  atomic.Bool
+	firstTokenAt atomic.Int64
 	placement
 }
 
@@ -52,9 +53,13 @@ type placement struct {
 // FirstToken reports that the engine has finished the prefill. Only the first call counts. It must not
 // be called for an error response, whose speed would be taken for the engine's.
 func (t *Ticket) FirstToken() {
+	if !t.lease.Held() {
+		return
+	}
+	e, now := t.Endpoint, t.Endpoint.clock.Now()
+	t.firstTokenAt.CompareAndSwap(0, int64(now))
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
-		e := t.Endpoint
-		e.prefill.finished(e.clock.Now(), tokens, t.start)
+		e.prefill.finished(now, tokens, t.start)
 		e.wakeWaiters()
 	}
 }

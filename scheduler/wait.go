@@ -30,7 +30,8 @@ type waiter struct {
 	err       error
 	deadline  time.Duration
 	stage     stage
-	yields    int // times that it let others go first, to wait for its cache
+	share     int64 // of its uncached tokens, counted on each candidate
+	yields    int   // times that it let others go first, to wait for its cache
 	stopTimer func() bool
 }
 
@@ -78,8 +79,10 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	if r.wanted == nil {
 		r.wanted = map[*Endpoint]struct{}{}
 	}
+	w.share = int64((p.promptTokens-p.bestTokens)/len(p.req.Candidates) + 1)
 	for _, e := range p.req.Candidates {
 		e.scheduler.Store(s)
+		e.heldTokens.Add(w.share)
 		if e.waiters.Add(1) == 1 {
 			r.wanted[e] = struct{}{}
 		}
@@ -98,6 +101,9 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 		seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
 		last := w.Last().Value
 		s.finish(last, s.refusal(last, ErrQueueFull), now)
+	}
+	if w.Queued() && p.bearable(now) > 0 {
+		s.shedOne(w, now)
 	}
 	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
 		s.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
@@ -167,6 +173,7 @@ func (s *Scheduler) leave(w *waiter, cause error) {
 		s.metrics.abandoned.Inc()
 		s.room.deserted += (1 - s.room.deserted) / meanSamples
 		s.room.desertedAt = now
+		s.patience.deserted(now, now-w.pick.arrived)
 		s.finish(w, cause, now)
 		s.pass(now)
 	}
@@ -221,6 +228,7 @@ func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
 		w.stopTimer()
 	}
 	for _, e := range w.pick.req.Candidates {
+		e.heldTokens.Add(-w.share)
 		if e.waiters.Add(-1) == 0 {
 			delete(r.wanted, e)
 		}

@@ -102,15 +102,16 @@ func TestOverload(t *testing.T) {
 		t.Log("finding the peak:", s)
 		peak = max(peak, s.useful)
 	}
-	s := offer(t, d, 3*peak, 3*time.Second)
-	t.Logf("at 3× the peak:   %s: %.0f%% of the peak", s, 100*s.useful/peak)
-	if peak < ceiling/2 || s.useful < 0.9*peak || s.late > 0 || len(s.refusals) == 0 || percentile(s.refusals, 99) > 2*queueTimeout {
-		t.Errorf("want 90%% of the peak of %.1f/s, and a quick 429 for all the rest", peak)
-	}
-	if *duration >= 5*time.Minute {
-		if err := d.Reload(defaults); err != nil {
-			t.Fatal(err)
+	overload := func(what string, ramp time.Duration) {
+		s := offer(t, d, 3*peak, ramp)
+		t.Logf("at 3× the peak, %s: %s: %.0f%% of the peak", what, s, 100*s.useful/peak)
+		if peak < ceiling/2 || s.useful < 0.9*peak || s.late > 0 || len(s.refusals) == 0 || percentile(s.refusals, 99) > 2*queueTimeout {
+			t.Errorf("%s: want 90%% of the peak of %.1f/s, and a quick 429 for all the rest", what, peak)
 		}
-		t.Log("for comparison, 3× with no limit configured:", offer(t, d, 3*peak, 2*deadline))
 	}
+	overload("with a limit", 3*time.Second)
+	// Without a limit, the first clients have to give up before anything is shed.
+	d.Stop()
+	d = daemontest.Start(t, daemontest.Options{Program: program(t), Endpoints: urls, YAML: defaults})
+	overload("by default", 3*deadline)
 }

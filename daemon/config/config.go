@@ -128,8 +128,9 @@ type Scheduler struct {
 
 // Queue bounds the requests that wait for room.
 type Queue struct {
-	Size    int
-	Timeout time.Duration
+	Size      int
+	Timeout   time.Duration
+	NeverShed bool
 }
 
 // Clients says who may call, and what their headers mean.

@@ -211,7 +211,7 @@ endpoints: [a:1, {url: b:1, max_requests: 0, pool: small, kv_events: null}]
 		c.Discovered("http://c:1", "", "decode").Pool,
 	}
 	want := []any{
-		10, "off", true, true, Queue{-1, 90 * time.Second}, Stdout,
+		10, "off", true, true, Queue{Size: -1, Timeout: 90 * time.Second}, Stdout,
 		true, []string{"https://chat.example.com"},
 		Model{Tokenizer: Path(dir + "/tok"), Revision: "0123", ChatTemplateKwargs: map[string]any{"enable_thinking": false}}, dir + "/fleet.txt",
 		8, "tcp://[::1]:5557", EndpointOptions{Pool: []string{"small"}},

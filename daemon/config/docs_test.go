@@ -72,7 +72,7 @@ func effective(c *Config) *Config {
 	settings := c.ProxySettings().WithDefaults()
 	c.Timeouts, c.Retries, c.Learning, c.Limits = settings.Timeouts, settings.Retries, settings.Learning, c.Limits.WithDefaults()
 	c.Scheduler.MaxHold = cmp.Or(c.Scheduler.MaxHold, scheduler.DefaultMaxHold)
-	c.Queue = Queue{cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)}
+	c.Queue.Size, c.Queue.Timeout = cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)
 	c.Tokenizer.Budget = cmp.Or(c.Tokenizer.Budget, tokenpool.DefaultBudget)
 	c.Tokenizer.QueueBytes = cmp.Or(c.Tokenizer.QueueBytes, tokenpool.DefaultQueueBytes)
 	return c

@@ -60,7 +60,7 @@ func (c *Config) SchedulerOptions() scheduler.Options {
 	}
 	return scheduler.Options{
 		Policy: scheduler.Policy(c.Policy), MaxHold: c.Scheduler.MaxHold, Balancers: c.Scheduler.Balancers,
-		QueueSize: c.Queue.Size, QueueTimeout: c.Queue.Timeout, PoolLimits: limits,
+		QueueSize: c.Queue.Size, QueueTimeout: c.Queue.Timeout, NeverShed: c.Queue.NeverShed, PoolLimits: limits,
 	}
 }
 

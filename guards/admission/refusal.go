@@ -41,13 +41,14 @@ func ParsePriority(name string) (Priority, error) {
 var (
 	ErrQueueFull    = errors.New("every endpoint is at its limit and the queue is full")
 	ErrQueueTimeout = errors.New("no endpoint had room before the queue timeout")
+	ErrOverloaded   = errors.New("the engines are overloaded, and the wait is longer than clients have been willing to bear")
 )
 
 const maxRetryAfter = time.Minute
 
 // A Refusal turns a request away for lack of room.
 type Refusal struct {
-	Cause      error         // ErrQueueFull or ErrQueueTimeout
+	Cause      error         // one of the above
 	RetryAfter time.Duration // whole seconds, from 1 to 60
 }
 

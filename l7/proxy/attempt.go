@@ -47,6 +47,11 @@ func (x *exchange) attempt() (*fault, *openai.Error) {
 
 // releaseLegs is the one way out of an attempt.
 func (x *exchange) releaseLegs() {
+	// A session always ends with its client leaving.
+	if left := x.ctx.Err() != nil || x.record.EndedBy == EndedClient; left && x.main.ticket != nil && !x.route.Is(openai.WebSocket) {
+		x.main.hangUp()
+		x.main.ticket.Abandon()
+	}
 	x.main.release()
 	if x.prefill != nil {
 		x.prefill.release()
@@ -74,13 +79,15 @@ func (x *exchange) reserve(l *leg) *openai.Error {
 	switch {
 	case err == nil:
 		p.ask.Waited = 0
-	case errors.Is(err, scheduler.ErrQueueFull), errors.Is(err, scheduler.ErrQueueTimeout):
+	case scheduler.RetryAfter(err) > 0:
 		code := "queue_full"
 		if errors.Is(err, scheduler.ErrQueueTimeout) {
 			code = "queue_timeout"
+		} else if errors.Is(err, scheduler.ErrOverloaded) {
+			code = "overloaded"
 		}
 		return &openai.Error{Status: http.StatusTooManyRequests, Code: code, Message: err.Error(),
-			RetryAfterSeconds: max(1, int(scheduler.RetryAfter(err)/time.Second))}
+			RetryAfterSeconds: int(scheduler.RetryAfter(err) / time.Second)}
 	default:
 		p.ask.Waited = l.ticket.Queued
 		return errNoEndpoint(p.eligible)
