@@ -62,10 +62,13 @@ type Conn struct {
 	peer   netip.AddrPort
 	link   link
 	ctx    context.Context
-	cancel context.CancelFunc
+	endCtx context.CancelFunc
 	parts  [rawio.MaxParts][]byte
 	// answered is set by WriteLast, and cleared for each request.
 	answered atomic.Bool
+
+	watching sync.Mutex
+	watcher  Interrupter
 
 	mu    sync.Mutex
 	phase phase
@@ -80,7 +83,7 @@ type Conn struct {
 
 func newConn(s *Server, worker int, peer netip.AddrPort) *Conn {
 	c := &Conn{server: s, worker: worker, peer: peer, since: time.Now()}
-	c.ctx, c.cancel = context.WithCancel(context.Background())
+	c.ctx, c.endCtx = context.WithCancel(context.Background())
 	return c
 }
 

@@ -2,7 +2,6 @@ package openai
 
 import (
 	"bytes"
-	"encoding/binary"
 	"fmt"
 	"strconv"
 	"unsafe"
@@ -162,64 +161,6 @@ func (c *cursor) walk(depth int) {
 	}
 }
 
-// checkStrings finds the faults inside strings, which sonic's scanner passes over. It also
-// reports whether the body has any escape that another encoder might not have used.
-// The structure must already be known to be sound.
-func (c *cursor) checkStrings() (optionalEscapes bool) {
-	data := c.data
-	for i := 0; ; i += 2 {
-		next := bytes.IndexByte(data[i:], '\\')
-		if next < 0 {
-			break
-		}
-		i += next
-		switch data[i+1] {
-		case 'n', '"', '\\', 't', 'r', 'b', 'f':
-			continue
-		case '/', 'u':
-			optionalEscapes = true
-			if _, ok := hex4(data[i+2:]); ok || data[i+1] == '/' {
-				continue
-			}
-		}
-		c.pos = i
-		c.fail("a string has an invalid escape")
-		return false
-	}
-	if !hasControl(data) {
-		return optionalEscapes
-	}
-	for i := 0; ; {
-		start := bytes.IndexByte(data[i:], '"')
-		if start < 0 {
-			return optionalEscapes
-		}
-		start += i
-		if i = stringEnd(data, start); hasControl(data[start:i]) {
-			c.pos = start
-			c.fail("an unescaped line break or control character is in the string")
-			return false
-		}
-	}
-}
-
-// hasControl reports whether any byte is below 0x20, looking at 32 at a time.
-func hasControl(p []byte) bool {
-	const low, high = 0x2020202020202020, 0x8080808080808080
-	var seen uint64
-	for ; len(p) >= 32; p = p[32:] {
-		a, b := binary.LittleEndian.Uint64(p), binary.LittleEndian.Uint64(p[8:])
-		c, d := binary.LittleEndian.Uint64(p[16:]), binary.LittleEndian.Uint64(p[24:])
-		seen |= (a-low)&^a | (b-low)&^b | (c-low)&^c | (d-low)&^d
-	}
-	for _, b := range p {
-		if b < 0x20 {
-			return true
-		}
-	}
-	return seen&high != 0
-}
-
 // stringEnd returns the position after the string that opens at start.
 func stringEnd(data []byte, start int) int {
 	for i := start + 1; ; i++ {
@@ -228,14 +169,19 @@ func stringEnd(data []byte, start int) int {
 			return len(data)
 		}
 		i += next
-		escapes := 0
-		for data[i-1-escapes] == '\\' {
-			escapes++
-		}
-		if escapes%2 == 0 {
+		if !isEscaped(data, i) {
 			return i + 1
 		}
 	}
+}
+
+// isEscaped reports whether an odd number of backslashes comes before a byte inside a string.
+func isEscaped(data []byte, i int) bool {
+	escapes := 0
+	for data[i-1-escapes] == '\\' {
+		escapes++
+	}
+	return escapes%2 == 1
 }
 
 func hex4(p []byte) (r rune, ok bool) {

@@ -144,7 +144,7 @@ func (x *exchange) dropPlan() {
 func (x *exchange) recycle() {
 	x.dropPlan()
 	x.view, x.ctx, x.client, x.request, x.pass, x.id = nil, nil, nil, nil, pass{}, nil
-	x.started, x.keepAlive = false, false
+	x.started, x.keepAlive, x.main.client = false, false, nil
 	if cap(x.head) > 4<<10 {
 		x.head = nil
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"warmpath/guards/breaker"
+	"warmpath/l7/edge"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 	"warmpath/l7/upstream"
@@ -23,7 +24,9 @@ type leg struct {
 	proxy *Proxy
 	view  *view
 	ctx   context.Context
-	route *openai.Route
+	// client is set if ctx is that connection's own, which is cheaper to watch.
+	client *edge.Conn
+	route  *openai.Route
 	// streamed is set if the engine should answer as soon as its prefill is done.
 	streamed bool
 	// followUp is set if the request names a response, so that a 404 says nothing of the route.
@@ -36,9 +39,9 @@ type leg struct {
 	trial, waiting bool
 
 	conn *upstream.Conn
-	// unwatch stops ctx from interrupting conn, and reports whether it was in time.
-	unwatch func() bool
-	sentAt  time.Time
+	// stopWatch is context.AfterFunc's, for a leg with no client.
+	stopWatch func() bool
+	sentAt    time.Time
 	// heardAt is when the body last brought a byte, or zero before the first.
 	heardAt time.Time
 	// reusable is set once the response has been read to its very end.
@@ -51,7 +54,7 @@ func (l *leg) reset(x *exchange) {
 		l.ticket = new(scheduler.Ticket)
 	}
 	*l = leg{
-		proxy: x.proxy, view: x.view, ctx: x.ctx, route: x.route, ticket: l.ticket, head: l.head[:0],
+		proxy: x.proxy, view: x.view, ctx: x.ctx, client: x.client, route: x.route, ticket: l.ticket, head: l.head[:0],
 		streamed: x.plan.decoded.Stream, followUp: x.route.Is(openai.Stored) || x.plan.decoded.PreviousResponseID != "",
 	}
 	if x.plan.model.Parent == "" {
@@ -90,7 +93,24 @@ func (l *leg) hangUp() {
 	} else {
 		l.conn.Close()
 	}
-	l.conn, l.unwatch, l.reusable = nil, nil, false
+	l.conn, l.stopWatch, l.reusable = nil, nil, false
+}
+
+// watch takes a connection, and has the end of ctx interrupt it.
+func (l *leg) watch(conn *upstream.Conn) {
+	if l.conn = conn; l.client != nil {
+		l.client.Watch(conn)
+	} else {
+		l.stopWatch = context.AfterFunc(l.ctx, conn.Interrupt)
+	}
+}
+
+// unwatch reports whether it came before an interruption.
+func (l *leg) unwatch() bool {
+	if l.client != nil {
+		return l.client.Unwatch()
+	}
+	return l.stopWatch()
 }
 
 func (l *leg) stopWaiting() {
@@ -131,7 +151,7 @@ func (l *leg) roundTrip(body []byte) (first []byte, kind faultKind, err error) {
 			}
 			l.proxy.attach(conn)
 		}
-		l.conn, l.unwatch = conn, context.AfterFunc(l.ctx, conn.Interrupt)
+		l.watch(conn)
 		conn.SetDeadline(l.deadline())
 		conn.Send(l.head, body)
 		for first, err = conn.ReadHead(); errors.Is(err, os.ErrDeadlineExceeded) && l.extend(); {

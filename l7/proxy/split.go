@@ -117,7 +117,7 @@ func (x *exchange) splitAtOnce(prefill *leg) (*fault, *openai.Error) {
 	}
 	decode := &x.main
 	ctx, cancel := context.WithCancel(x.ctx)
-	prefill.ctx, decode.ctx = ctx, ctx
+	prefill.ctx, decode.ctx, prefill.client, decode.client = ctx, ctx, nil, nil
 	room := bootstrapEdits(prefill.member, x.plan.decoded.Batch)
 	body := openai.Rewrite(x.plan.body, append(room, rankEdit("routed_dp_rank", prefill))...)
 	decodeBody := openai.Rewrite(x.plan.body,
