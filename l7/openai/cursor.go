@@ -161,27 +161,16 @@ func (c *cursor) walk(depth int) {
 	}
 }
 
-// stringEnd returns the position after the string that opens at start.
+// stringEnd returns the position after the string that opens at start. Most end at their first
+// quote. In the rest, such as code, quotes come too thick to stop at each.
 func stringEnd(data []byte, start int) int {
-	for i := start + 1; ; i++ {
-		next := bytes.IndexByte(data[i:], '"')
-		if next < 0 {
-			return len(data)
-		}
-		i += next
-		if !isEscaped(data, i) {
-			return i + 1
-		}
+	if next := bytes.IndexByte(data[start+1:], '"'); next >= 0 && data[start+next] != '\\' {
+		return start + next + 2
 	}
-}
-
-// isEscaped reports whether an odd number of backslashes comes before a byte inside a string.
-func isEscaped(data []byte, i int) bool {
-	escapes := 0
-	for data[i-1-escapes] == '\\' {
-		escapes++
+	if from, end := decoder.Skip(data[start:]); from == 0 {
+		return min(start+end, len(data))
 	}
-	return escapes%2 == 1
+	return len(data)
 }
 
 func hex4(p []byte) (r rune, ok bool) {

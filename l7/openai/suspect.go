@@ -101,3 +101,12 @@ func hasControl(p []byte) bool {
 	}
 	return seen&high != 0
 }
+
+// isEscaped reports whether an odd number of backslashes comes before a byte inside a string.
+func isEscaped(data []byte, i int) bool {
+	escapes := 0
+	for data[i-1-escapes] == '\\' {
+		escapes++
+	}
+	return escapes%2 == 1
+}
