@@ -176,6 +176,21 @@ func TestSlowAndSilentClientsTimeOut(t *testing.T) {
 	})
 }
 
+func TestARewrittenBodyCountsTwiceUntilItIsLetGo(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	d := front(t, "aliases: {chat: demo}", e.URL)
+	lift := e.Inject(engine.Fault{Hang: true})
+	client := dial(t, d).send(post(strings.Replace(withImage(1000<<10), `"demo"`, `"chat"`, 1)))
+	eventually(t, "the request to be sent", func() bool { return e.Count() == 1 })
+	if held := d.Metric("warmpath_buffered_request_bytes"); held < 2*1000<<10 {
+		t.Errorf("%v bytes are counted", held)
+	}
+	lift()
+	wantReply(t, client.answer(), say("hi"))
+	eventually(t, "both to be let go", func() bool { return d.Metric("warmpath_buffered_request_bytes") == 0 })
+}
+
 // The configuration accepts a total that equals the largest body, so that body must then fit.
 func TestLargestBodyFitsTheSmallestTotal(t *testing.T) {
 	t.Parallel()

@@ -135,6 +135,7 @@ func (c *Conn) Reset() {
 func (c *Conn) ReleaseBody() {
 	c.request.Body = nil
 	c.body.free(c.server)
+	c.CountCopies(0)
 	c.link.trim()
 }
 

@@ -18,6 +18,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 	"go.uber.org/goleak"
+	"golang.org/x/sys/unix"
 )
 
 func TestMain(m *testing.M) {
@@ -25,7 +26,7 @@ func TestMain(m *testing.M) {
 }
 
 // echo answers with a digest of the body. /wait first waits for release, /flood writes until it
-// can't, and /refused is screened out.
+// can't, /probes reads the socket's keep-alive options, and /refused is screened out.
 type echo struct {
 	waiting atomic.Int32
 	release chan struct{}
@@ -48,6 +49,12 @@ func (e *echo) Serve(c *Conn, r *Request) bool {
 		case <-e.release:
 		case <-c.Context().Done():
 		}
+	case string(r.Path) == "/probes":
+		c.Control(func(fd int) {
+			on, _ := unix.GetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE)
+			after, _ := unix.GetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE)
+			body = fmt.Sprint("on ", on, ", after ", after)
+		})
 	case string(r.Path) == "/flood":
 		var err error
 		for piece := make([]byte, 32<<10); err == nil; {
@@ -304,5 +311,14 @@ func TestShutdownCutsWhatOutlastsIt(t *testing.T) {
 		if _, err := io.Copy(io.Discard, c.reader); err == nil {
 			t.Error("the cut looked like a clean end")
 		}
+	})
+}
+
+func TestTheKernelProbesSilentClients(t *testing.T) {
+	bothLinks(t, Limits{}, func(t *testing.T, f *fixture) {
+		if f.client != nil {
+			t.Skip("the runtime adopts a TLS connection, and sets probes of its own")
+		}
+		f.dial("GET /probes HTTP/1.1\r\nHost: x\r\n\r\n").expect(200, "on 1, after 60")
 	})
 }

@@ -46,6 +46,8 @@ type reader struct {
 	body    buffer
 	// framed counts the body's bytes on the wire, chunk lines included.
 	framed int
+	// copies is the last figure given to CountCopies.
+	copies int
 
 	backlog buffer
 	// backlogRead is how much of the backlog earlier requests have used.
@@ -207,6 +209,7 @@ func (c *Conn) refuse(err *http1.Error) {
 
 func (c *Conn) clearRequest() {
 	c.body.free(c.server)
+	c.CountCopies(0)
 	c.head = c.head[:0]
 	fields := c.request.Header[:0]
 	if cap(c.head) > keptHeadBytes {
@@ -214,6 +217,15 @@ func (c *Conn) clearRequest() {
 	}
 	c.request = Request{}
 	c.request.Header, c.request.Minor = fields, 1
+}
+
+// CountCopies says how many bytes the handler holds in edited copies of the body. They count against
+// Limits.BufferedBytes for as long as the body does, which keeps out later requests but never this one.
+func (c *Conn) CountCopies(bytes int) {
+	if bytes != c.copies {
+		c.server.buffered.Add(int64(bytes - c.copies))
+		c.copies = bytes
+	}
 }
 
 // Inflate replaces a gzip body by its content, within the same limits as any other body.

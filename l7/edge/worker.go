@@ -20,6 +20,9 @@ const (
 	// unsentBytes bounds what the kernel queues for a client beyond its window, so that a slow
 	// reader soon slows the engine.
 	unsentBytes = 128 << 10
+	// A client that has vanished sends no FIN, and would hold a silent session's lease for good. The
+	// kernel probes after probeAfterSeconds of silence, and gives up when all its probes go unanswered.
+	probeAfterSeconds, probeEverySeconds, probes = 60, 15, 4
 )
 
 // worker is one listener with its netpoll event loop. It is the loop's netpoll.Listener.
@@ -56,6 +59,9 @@ func startWorker(s *Server, index int, listener net.Listener) (*worker, error) {
 	if w.socket, err = conn.SyscallConn(); err != nil {
 		return nil, err
 	}
+	if err := w.socket.Control(probeSilentClients); err != nil {
+		return nil, err
+	}
 	if w.loop, err = netpoll.NewEventLoop(onRequest, netpoll.WithOnPrepare(w.prepare)); err != nil {
 		return nil, err
 	}
@@ -72,6 +78,15 @@ func startWorker(s *Server, index int, listener net.Listener) (*worker, error) {
 	})
 	<-w.watched
 	return w, nil
+}
+
+// probeSilentClients sets a listener's options, which its connections inherit. They work without them.
+func probeSilentClients(listener uintptr) {
+	fd := int(listener)
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPIDLE, probeAfterSeconds)
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPINTVL, probeEverySeconds)
+	_ = unix.SetsockoptInt(fd, unix.IPPROTO_TCP, unix.TCP_KEEPCNT, probes)
+	_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_KEEPALIVE, 1)
 }
 
 func (w *worker) control(op int) error {

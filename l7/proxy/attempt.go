@@ -36,6 +36,7 @@ func (x *exchange) forward() *openai.Error {
 func (x *exchange) attempt() (*fault, *openai.Error) {
 	l := &x.main
 	defer x.releaseLegs()
+	x.countCopies(0)
 	if err := x.reserve(l); err != nil {
 		return nil, err
 	}
@@ -43,6 +44,14 @@ func (x *exchange) attempt() (*fault, *openai.Error) {
 		return x.split()
 	}
 	return x.complete(l, x.plan.body), nil
+}
+
+// countCopies accounts for a rewritten body, and for so many bytes of further copies.
+func (x *exchange) countCopies(bytes int) {
+	if body := x.plan.body; len(body) > 0 && &body[0] != &x.request.Body[0] {
+		bytes += len(body)
+	}
+	x.client.CountCopies(bytes)
 }
 
 // releaseLegs is the one way out of an attempt.

@@ -47,6 +47,7 @@ func (x *exchange) reserveDecode(prefill *leg) *openai.Error {
 // splitInTurn is vLLM's sequence: the prefill's answer says where the decode finds the KV cache.
 func (x *exchange) splitInTurn(prefill *leg) (*fault, *openai.Error) {
 	body := oneTokenCopy(x.route, x.plan.body)
+	x.countCopies(len(body))
 	prefill.head = x.appendRequestHead(prefill.head[:0], prefill.member, len(body), true)
 	first, f := prefill.open(body)
 	if f != nil {
@@ -122,6 +123,7 @@ func (x *exchange) splitAtOnce(prefill *leg) (*fault, *openai.Error) {
 	body := openai.Rewrite(x.plan.body, append(room, rankEdit("routed_dp_rank", prefill))...)
 	decodeBody := openai.Rewrite(x.plan.body,
 		append(room, rankEdit("routed_dp_rank", decode), rankEdit("disagg_prefill_dp_rank", prefill))...)
+	x.countCopies(len(body) + len(decodeBody))
 	prefill.head = x.appendRequestHead(prefill.head[:0], prefill.member, len(body), true)
 
 	var (
