@@ -1,21 +1,14 @@
 package daemon_test
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
-	"time"
 
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/admin/api"
@@ -76,12 +69,12 @@ func TestAdminToken(t *testing.T) {
 
 func TestTLSOnTheAdminListener(t *testing.T) {
 	t.Parallel()
-	id := newIdentity(t)
+	id := daemontest.NewIdentity(t)
 	d := daemontest.Start(t, options{
-		YAML: "admin: {tls: {cert_file: cert, key_file: key}}", Files: map[string]string{"cert": id.certPEM, "key": id.keyPEM}, NoWait: true,
+		YAML: "admin: {tls: {cert_file: cert, key_file: key}}", Files: map[string]string{"cert": id.Cert, "key": id.Key}, NoWait: true,
 	})
 	d.AdminURL = "https://" + d.AdminAddr
-	d.Client.Transport = &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.roots}}
+	d.Client.Transport = &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.Roots}}
 	want(t, d.Get("/api/status"), http.StatusOK, `"policy"`)
 }
 
@@ -107,55 +100,27 @@ func TestClientKeysFollowTheirFile(t *testing.T) {
 	expect(map[string]int{"sk-old": 401, "sk-kept": 200, "sk-new": 200})
 }
 
-// identity is a self-signed certificate for 127.0.0.1, good for servers and clients.
-type identity struct {
-	certPEM, keyPEM string
-	pair            tls.Certificate
-	roots           *x509.CertPool
-}
-
-func newIdentity(t *testing.T) identity {
-	t.Helper()
-	key, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		t.Fatal(err)
-	}
-	template := &x509.Certificate{IPAddresses: []net.IP{{127, 0, 0, 1}}, NotAfter: time.Now().Add(time.Hour), IsCA: true, BasicConstraintsValid: true}
-	cert, _ := x509.CreateCertificate(rand.Reader, template, template, key.Public(), key)
-	keyDER, _ := x509.MarshalPKCS8PrivateKey(key)
-	id := identity{
-		certPEM: string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})),
-		keyPEM:  string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: keyDER})),
-		roots:   x509.NewCertPool(),
-	}
-	id.roots.AppendCertsFromPEM([]byte(id.certPEM))
-	if id.pair, err = tls.X509KeyPair([]byte(id.certPEM), []byte(id.keyPEM)); err != nil {
-		t.Fatal(err)
-	}
-	return id
-}
-
 func TestTLSToClientsWithARenewedCertificate(t *testing.T) {
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
 		t.Parallel()
-		s, old, renewed := engine.StartFor(t, engine.Options{}), newIdentity(t), newIdentity(t)
+		s, old, renewed := engine.StartFor(t, engine.Options{}), daemontest.NewIdentity(t), daemontest.NewIdentity(t)
 		d := daemontest.Start(t, options{
 			Endpoints: []string{s.URL}, FastPath: fastPath, YAML: "tls: {cert_file: cert, key_file: key}",
-			Files: map[string]string{"cert": old.certPEM, "key": old.keyPEM},
+			Files: map[string]string{"cert": old.Cert, "key": old.Key},
 		})
-		trusts := func(id identity) bool {
-			client := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.roots}, DisableKeepAlives: true}}
+		trusts := func(id daemontest.Identity) bool {
+			client := http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.Roots}, DisableKeepAlives: true}}
 			body := strings.NewReader(chat{Turns: hello.Turns, MaxTokens: 4, Stream: true}.JSON())
 			return daemontest.Read(client.Post("https://"+d.Addr+daemontest.ChatPath, "application/json", body)).Text() == engine.Reply("Hello", 4) //nolint:bodyclose // Read closes it.
 		}
-		d.WriteFile("cert", renewed.certPEM)
+		d.WriteFile("cert", renewed.Cert)
 		daemontest.Eventually(t, "the half-written pair to be passed over", func() bool {
 			if !trusts(old) {
 				t.Fatal("the old certificate is gone before the new one is whole")
 			}
 			return strings.Contains(d.Log(), "certificate not reloaded")
 		})
-		d.WriteFile("key", renewed.keyPEM)
+		d.WriteFile("key", renewed.Key)
 		daemontest.Eventually(t, "the new certificate", func() bool { return trusts(renewed) })
 		if d.Chat(hello).Status == http.StatusOK {
 			t.Error("plain HTTP is served too")
@@ -165,23 +130,23 @@ func TestTLSToClientsWithARenewedCertificate(t *testing.T) {
 
 func TestMutualTLSToEngines(t *testing.T) {
 	t.Parallel()
-	server, client, stranger := newIdentity(t), newIdentity(t), newIdentity(t)
+	server, client, stranger := daemontest.NewIdentity(t), daemontest.NewIdentity(t), daemontest.NewIdentity(t)
 	s := httptest.NewUnstartedServer(engine.New(engine.Options{Timing: engine.Fast()}))
-	s.TLS = &tls.Config{Certificates: []tls.Certificate{server.pair}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: client.roots}
+	s.TLS = &tls.Config{Certificates: []tls.Certificate{server.Pair}, ClientAuth: tls.RequireAndVerifyClientCert, ClientCAs: client.Roots}
 	s.Config.ErrorLog = log.New(io.Discard, "", 0)
 	s.StartTLS()
 	t.Cleanup(s.Close)
 	const settings = "endpoint_defaults: {tls: {ca_file: ca, cert_file: cert, key_file: key%s}}"
 	d := daemontest.Start(t, options{
 		Endpoints: []string{s.URL}, NoWait: true, YAML: fmt.Sprintf(settings, ""),
-		Files: map[string]string{"ca": stranger.certPEM, "cert": client.certPEM, "key": client.keyPEM},
+		Files: map[string]string{"ca": stranger.Cert, "cert": client.Cert, "key": client.Key},
 	})
 	because := func(reason string) {
 		t.Helper()
 		daemontest.Eventually(t, reason, func() bool { return strings.Contains(d.Endpoint(s.URL).Reason, reason) })
 	}
 	because("unknown authority")
-	d.WriteFile("ca", server.certPEM)
+	d.WriteFile("ca", server.Cert)
 	d.WaitHealthy()
 	if got := want(t, d.Chat(chat{Turns: hello.Turns, MaxTokens: 4, Stream: true}), http.StatusOK).Text(); got != engine.Reply("Hello", 4) {
 		t.Errorf("got %q", got)

@@ -38,8 +38,8 @@ const (
 
 	// crowdedTokens makes a crowded endpoint lose near-ties.
 	crowdedTokens = 500.0
-	// rampSeconds keeps a request off an endpoint in slow start, unless nothing else has room.
-	rampSeconds = 1e6
+	// SlowStartSeconds keeps a request off an endpoint in slow start, unless nothing else has room.
+	SlowStartSeconds = 1e6
 )
 
 // Cost is the price of one placement, in seconds. The lowest sum wins.
@@ -66,7 +66,7 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 	unit := p.secondsPerToken
 	*cost = Cost{Decode: batchTokens * unit * float64(c.batch())}
 	if p.ramping(e) {
-		cost.Balance = rampSeconds
+		cost.Balance = SlowStartSeconds
 	}
 	if c.scraped != nil && c.scraped.KVUsage > kvPressureFrom {
 		pressure := (c.scraped.KVUsage - kvPressureFrom) / (1 - kvPressureFrom)

@@ -97,7 +97,7 @@ func (x *Explanation) reason() string {
 	switch {
 	case second == nil:
 		return "it is the only endpoint with room"
-	case second.Costs.Balance >= rampSeconds && winner.Costs.Balance < rampSeconds:
+	case second.Costs.Balance >= SlowStartSeconds && winner.Costs.Balance < SlowStartSeconds:
 		return "the other endpoints with room are in slow start"
 	case x.Policy == PolicyRoundRobin:
 		return "it is next in turn"

@@ -1,62 +1,26 @@
 package e2e
 
 import (
-	"crypto/ecdsa"
-	"crypto/elliptic"
-	"crypto/rand"
 	"crypto/tls"
-	"crypto/x509"
-	"encoding/pem"
-	"errors"
 	"fmt"
 	"io"
 	"log"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"testing"
-	"time"
 
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/daemontest"
 )
 
-// identity is a self-signed certificate for 127.0.0.1.
-type identity struct {
-	cert, key string
-	pair      tls.Certificate
-	roots     *x509.CertPool
-}
-
-func newIdentity(t *testing.T) identity {
-	t.Helper()
-	private, err := ecdsa.GenerateKey(elliptic.P256(), rand.Reader)
-	if err != nil {
-		t.Fatal(err)
-	}
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{net.IPv4(127, 0, 0, 1)}}
-	cert, certErr := x509.CreateCertificate(rand.Reader, template, template, private.Public(), private)
-	key, keyErr := x509.MarshalPKCS8PrivateKey(private)
-	id := identity{
-		cert:  string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: cert})),
-		key:   string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})),
-		roots: x509.NewCertPool(),
-	}
-	id.roots.AppendCertsFromPEM([]byte(id.cert))
-	if id.pair, err = tls.X509KeyPair([]byte(id.cert), []byte(id.key)); errors.Join(err, certErr, keyErr) != nil {
-		t.Fatal(err, certErr, keyErr)
-	}
-	return id
-}
-
-func frontWithTLS(t *testing.T, id identity, fastPath, yaml string, endpoints ...string) *balancer {
+func frontWithTLS(t *testing.T, id daemontest.Identity, fastPath, yaml string, endpoints ...string) *balancer {
 	t.Helper()
 	d := daemontest.Start(t, daemontest.Options{YAML: "tls: {cert_file: cert.pem, key_file: key.pem}\n" + yaml,
-		Files: map[string]string{"cert.pem": id.cert, "key.pem": id.key}, Endpoints: endpoints, FastPath: fastPath})
+		Files: map[string]string{"cert.pem": id.Cert, "key.pem": id.Key}, Endpoints: endpoints, FastPath: fastPath})
 	d.URL = "https://" + d.Addr
 	d.Client.CloseIdleConnections()
-	d.Client = &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.roots}, ForceAttemptHTTP2: true}}
+	d.Client = &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.Roots}, ForceAttemptHTTP2: true}}
 	return d
 }
 
@@ -64,7 +28,7 @@ func TestTLSToClients(t *testing.T) {
 	t.Parallel()
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
 		e := startEngine(t, engine.Options{})
-		d := frontWithTLS(t, newIdentity(t), fastPath, "", e.URL)
+		d := frontWithTLS(t, daemontest.NewIdentity(t), fastPath, "", e.URL)
 		mustChat(t, d, say("hi"))
 		mustChat(t, d, streamed(say(strings.Repeat("long ", 100_000))))
 		conn := openRealtime(t, d, "")
@@ -92,7 +56,7 @@ func TestTLSToClients(t *testing.T) {
 
 func TestStalledHandshakeTimesOut(t *testing.T) {
 	t.Parallel()
-	d := frontWithTLS(t, newIdentity(t), "off", "limits: {head_timeout: 200ms}")
+	d := frontWithTLS(t, daemontest.NewIdentity(t), "off", "limits: {head_timeout: 200ms}")
 	silent, halfway := dial(t, d), dial(t, d).send("\x16\x03\x01\x02\x00\x01")
 	for _, client := range []*wire{silent, halfway} {
 		if _, err := io.ReadAll(client); isTimeout(err) {
@@ -104,17 +68,17 @@ func TestStalledHandshakeTimesOut(t *testing.T) {
 func TestRenewedCertificateIsServedWithoutCuttingStreams(t *testing.T) {
 	t.Parallel()
 	e := startEngine(t, engine.Options{})
-	d := frontWithTLS(t, newIdentity(t), "off", "", e.URL)
+	d := frontWithTLS(t, daemontest.NewIdentity(t), "off", "", e.URL)
 	lift := e.Inject(engine.Fault{Stall: true, AfterTokens: 2})
 	c := streamed(say("hi"))
 	request := begin(t, d, chatPath, c.JSON())
 	waitLoad(t, d, e.URL, 1)
 
-	renewed := newIdentity(t)
-	d.WriteFile("cert.pem", renewed.cert)
-	d.WriteFile("key.pem", renewed.key)
+	renewed := daemontest.NewIdentity(t)
+	d.WriteFile("cert.pem", renewed.Cert)
+	d.WriteFile("key.pem", renewed.Key)
 	eventually(t, "the renewed certificate", func() bool {
-		conn, err := tls.Dial("tcp", d.Addr, &tls.Config{RootCAs: renewed.roots})
+		conn, err := tls.Dial("tcp", d.Addr, &tls.Config{RootCAs: renewed.Roots})
 		return err == nil && conn.Close() == nil
 	})
 	lift()
@@ -123,24 +87,24 @@ func TestRenewedCertificateIsServedWithoutCuttingStreams(t *testing.T) {
 
 func TestTLSToEngines(t *testing.T) {
 	t.Parallel()
-	ours, theirs, stranger := newIdentity(t), newIdentity(t), newIdentity(t)
+	ours, theirs, stranger := daemontest.NewIdentity(t), daemontest.NewIdentity(t), daemontest.NewIdentity(t)
 	e := engine.New(engine.Options{Timing: engine.Fast()})
 	server := httptest.NewUnstartedServer(e)
-	server.TLS = &tls.Config{Certificates: []tls.Certificate{theirs.pair}, ClientCAs: ours.roots, ClientAuth: tls.RequireAndVerifyClientCert}
+	server.TLS = &tls.Config{Certificates: []tls.Certificate{theirs.Pair}, ClientCAs: ours.Roots, ClientAuth: tls.RequireAndVerifyClientCert}
 	server.Config.ErrorLog = log.New(io.Discard, "", 0)
 	server.StartTLS()
 	t.Cleanup(server.Close)
 
 	d := daemontest.Start(t, daemontest.Options{NoWait: true,
 		YAML:  fmt.Sprintf("endpoints: [{url: %s, tls: {ca_file: ca.pem, cert_file: cert.pem, key_file: key.pem}}]", server.URL),
-		Files: map[string]string{"ca.pem": stranger.cert, "cert.pem": ours.cert, "key.pem": ours.key}})
+		Files: map[string]string{"ca.pem": stranger.Cert, "cert.pem": ours.Cert, "key.pem": ours.Key}})
 	d.WaitState(server.URL, "unhealthy")
 	wantRefusal(t, d.Chat(say("hi")), 503)
 	if reason := d.Endpoint(server.URL).Reason; !strings.Contains(reason, "certificate") || e.Count() != 0 {
 		t.Errorf("an engine that isn't trusted got %d requests, and is down because %q", e.Count(), reason)
 	}
 
-	d.WriteFile("ca.pem", theirs.cert)
+	d.WriteFile("ca.pem", theirs.Cert)
 	d.WaitState(server.URL, "healthy")
 	mustChat(t, d, say(strings.Repeat("long ", 100_000)))
 	mustChat(t, d, streamed(say("hi")))

@@ -14,10 +14,8 @@ import (
 	"text/tabwriter"
 
 	"warmpath/l7/proxy"
+	"warmpath/scheduler"
 )
-
-// slowStartCost is what the scheduler adds to pass over an endpoint in slow start. It is shown as words.
-const slowStartCost = 1e6
 
 func runExplain(ctx context.Context, e *env, args []string) error {
 	flags := newFlags("explain [FILE] [--path PATH] [--header 'NAME: VALUE']... [--json]   (the request body is in FILE, or on stdin)")
@@ -91,8 +89,9 @@ func writeExplanation(w io.Writer, x *proxy.Explanation) error {
 			mark = "*"
 		}
 		var parts []string
-		if c.Costs.Balance > slowStartCost/2 {
-			c.Cost, c.Costs.Balance = c.Cost-slowStartCost, c.Costs.Balance-slowStartCost
+		// The cost of slow start is shown as words.
+		if c.Costs.Balance > scheduler.SlowStartSeconds/2 {
+			c.Cost, c.Costs.Balance = c.Cost-scheduler.SlowStartSeconds, c.Costs.Balance-scheduler.SlowStartSeconds
 			c.Unavailable = cmp.Or(c.Unavailable, "slow start")
 		}
 		part := func(name string, seconds float64) {
