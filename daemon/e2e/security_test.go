@@ -94,6 +94,10 @@ clients: {api_keys: [{file: clients}], session_header: X-Session}
 endpoint_defaults: {api_key: {file: engine}}
 breaker: {failures: 1}
 rules: [{min_tokens: 100000, reject: too long}]`})
+	// The faults below stand for engines that echo a prompt. A probe sends none, so it must not meet them.
+	for _, e := range engines {
+		eventually(t, "the tokenizers to be compared", func() bool { return d.Endpoint(e.URL).Tokenizers["demo"].Verdict != "" })
+	}
 
 	sent := 0
 	send := func(path, body string, header ...string) {
