@@ -143,9 +143,11 @@ func TestFolderWithoutATemplate(t *testing.T) {
 	// A rule on tokens makes exact ids worth a call to the engine, though not for an explanation.
 	reload(t, d, unhurried+"rules: [{min_tokens: 1000, reject: too long}]")
 	ends("remote")
-	asked := len(s.Seen("/tokenize"))
-	if explain(t, d, hello); len(s.Seen("/tokenize")) != asked {
-		t.Error("an explanation reached the engine")
+	explain(t, d, chat{Turns: []string{"Only explained"}})
+	for _, seen := range s.Seen("/tokenize") {
+		if strings.Contains(string(seen.Body), "Only explained") {
+			t.Error("an explanation reached the engine")
+		}
 	}
 	want(t, d.Chat(chat{Turns: []string{strings.Repeat("word ", 2000)}}), http.StatusBadRequest, "too long")
 
