@@ -92,8 +92,17 @@ func (m *prefillModel) addSilent(now, takes time.Duration) time.Duration {
 // A prefillStart is the state that a streamed request found its engine in.
 type prefillStart struct {
 	at          time.Duration
+	tokens      int // its own, uncached
 	aheadTokens int
 	aheadFor    time.Duration // how long the engine had been working on them
+}
+
+// wasted puts the engine's recent time down to a prefill that was abandoned. Otherwise it would count as
+// progress on those behind, and an engine whose clients all leave would seem to have no backlog.
+func (m *prefillModel) wasted(now time.Duration, tokens int) {
+	if rate, since := m.rate(now), m.since.Load(); rate > 0 {
+		m.since.CompareAndSwap(since, min(since+int64(duration(float64(tokens)/rate)), int64(now)))
+	}
 }
 
 // finished learns from a first token that ended a prefill of the given size.

@@ -179,6 +179,7 @@ func (p *pick) reserve(t *Ticket, e *Endpoint, now time.Duration) bool {
 		if share = uncached; start.aheadTokens == 0 {
 			e.prefill.since.Store(int64(now))
 		}
+		start.tokens = uncached
 		start.aheadFor = now - time.Duration(e.prefill.since.Load())
 	}
 	if !t.lease.ReserveIfUnchanged(&e.gauge, c.load, share) {

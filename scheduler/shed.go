@@ -122,14 +122,22 @@ func (p *pick) shed(now time.Duration) error {
 	return admission.Refuse(ErrOverloaded, p.shortestWait(now))
 }
 
-// shedOne makes room for a newcomer that has joined too long a queue. The one to go is chosen as in a
-// full queue, so that the priorities and the tenants' shares hold.
-func (s *Scheduler) shedOne(newcomer *waiter, now time.Duration) {
-	victim := s.room.queue.Victim(&newcomer.Entry).Value
-	if !victim.pick.hopeless(now) {
-		victim = newcomer
+// trim shortens the queue that a newcomer has joined to what clients will bear. Those that have waited
+// far too long go first. The rest are chosen as in a full queue, so that priorities and tenants' shares hold.
+func (s *Scheduler) trim(newcomer *waiter, now time.Duration) {
+	for entry := range s.room.queue.All {
+		w := entry.Value
+		if limit := w.pick.bearable(now); limit > 0 && now-w.pick.arrived > 2*limit {
+			s.finish(w, w.pick.shed(now), now)
+		}
 	}
-	if victim.pick.hopeless(now) {
+	for newcomer.Queued() {
+		victim := s.room.queue.Victim(&newcomer.Entry).Value
+		if !victim.pick.hopeless(now) {
+			if victim = newcomer; !victim.pick.hopeless(now) {
+				return
+			}
+		}
 		s.finish(victim, victim.pick.shed(now), now)
 	}
 }
@@ -139,6 +147,9 @@ func (t *Ticket) Abandon() {
 	if t.lease.Held() {
 		now := t.Endpoint.clock.Now()
 		arrived, first := t.start.at-t.Queued, time.Duration(t.firstTokenAt.Load())
+		if first == 0 && now-arrived >= minWait {
+			t.Endpoint.prefill.wasted(now, t.start.tokens)
+		}
 		// One that has mostly been reading has seen enough, which says nothing of load.
 		if first == 0 || first-arrived > now-first {
 			t.scheduler.patience.deserted(now, now-arrived)

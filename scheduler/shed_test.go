@@ -22,6 +22,8 @@ type crowd struct {
 	tenant       string
 
 	answered, shed, left int
+	// lost also counts those that left during the warm-up.
+	lost int
 }
 
 type visit struct {
@@ -49,6 +51,9 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 		random = rand.New(rand.NewPCG(1, 2))
 	)
 	end := func(v *visit, count *int) {
+		if count == &v.crowd.left && now+step < length {
+			v.crowd.lost++
+		}
 		if v.finished = true; now > warmUp && now+step < length {
 			*count++
 		}
@@ -153,6 +158,10 @@ func TestAnOverloadIsShedOnceClientsGiveUp(t *testing.T) {
 			peak := float64(patient.answered) / 90
 			for _, load := range []float64{0.7, 1.3, 3} {
 				got := play(load*peak, 5*time.Second)
+				// Those already in the engines when shedding begins can't be saved. Those held here can.
+				if seconds := float64(got.lost) / got.perSecond; seconds > 8 || name == "streams" && seconds > 2 {
+					t.Errorf("at %.1f × the peak, %.1f s of arrivals were lost", load, seconds)
+				}
 				if float64(got.answered) < 0.9*min(load, 1)*float64(patient.answered) || got.left > got.answered/50 || load < 1 && got.shed > 0 {
 					t.Errorf("at %.1f × the peak of %.1f/s: %+v", load, peak, got)
 				}

@@ -103,7 +103,7 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 		s.finish(last, s.refusal(last, ErrQueueFull), now)
 	}
 	if w.Queued() && p.bearable(now) > 0 {
-		s.shedOne(w, now)
+		s.trim(w, now)
 	}
 	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
 		s.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
