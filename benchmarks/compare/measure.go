@@ -25,14 +25,14 @@ type contender struct {
 	idleBytes float64
 }
 
-func (r *run) measureCase(ctx context.Context, c *Case) error {
+func (r *run) measureCase(ctx context.Context, c *Case) (err error) {
 	load := c.load
 	load.Bodies = c.bodies()
 	backend, err := rig.StartBackend(c.endpoints, load, r.report.RigCPUs)
 	if err != nil {
 		return err
 	}
-	defer backend.Close()
+	defer func() { err = errors.Join(err, backend.Close()) }()
 
 	result := CaseResult{Name: c.Name, About: c.About, Unit: c.unit(), Streams: load.Streams, Saturated: load.Streams == 0 && load.Rate == 0}
 	var contenders []*contender

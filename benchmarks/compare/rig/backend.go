@@ -21,6 +21,12 @@ import (
 // Model is the one model that the backend serves.
 const Model = "demo"
 
+// maxKeptStreams bounds the connections that a proxy may keep after its round. Those of all the peers
+// would otherwise add up to more descriptors than the backend has.
+const maxKeptStreams = 1000
+
+var errAccept = errors.New("the backend can't accept")
+
 // An event is 200 bytes. Its text is a marker and the time at which it was written, in hexadecimal.
 const (
 	eventBytes  = 200
@@ -99,7 +105,10 @@ func StartBackend(endpoints int, load Load, cpus []int) (*Backend, error) {
 		}
 	}
 	// A proxy may close its connections whenever it likes. The generator notices if that loses anything.
-	l.start(cpus, b.tick, func(s *socket, _ error) error {
+	l.start(cpus, b.tick, func(s *socket, err error) error {
+		if errors.Is(err, errAccept) {
+			return err
+		}
 		l.remove(s)
 		return nil
 	})
@@ -135,7 +144,11 @@ func (b *Backend) prepareAnswers() {
 	}
 	b.event = eventChunk()
 	b.stampAt = bytes.IndexByte(b.event, stampMarker) + 1
-	b.streamHead = []byte("HTTP/1.1 200 OK\r\nserver: uvicorn\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n")
+	b.streamHead = []byte("HTTP/1.1 200 OK\r\nserver: uvicorn\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n")
+	if b.load.Streams > maxKeptStreams {
+		b.streamHead = append(b.streamHead, "connection: close\r\n"...)
+	}
+	b.streamHead = append(b.streamHead, "\r\n"...)
 	b.streamEnding = append(chunk("data: [DONE]\n\n"), "0\r\n\r\n"...)
 }
 
@@ -161,7 +174,7 @@ func (b *Backend) accept(listener int) error {
 	if errors.Is(err, unix.EAGAIN) || errors.Is(err, unix.ECONNABORTED) {
 		return nil
 	} else if err != nil {
-		return err
+		return fmt.Errorf("%w: %w", errAccept, err)
 	}
 	c := &backendConn{socket: socket{fd: fd}}
 	c.readable = func() error { return b.read(c) }
