@@ -130,7 +130,8 @@ func (w *writer) messages(raw []byte) {
 	}
 	for c.more(']') {
 		w.size.TextBytes += 4 * bytesPerToken // a template's markers
-		if role := w.item(&c, 0); role != "user" {
+		var role string
+		if c, role = w.item(c, 0); role != "user" {
 			w.chain.EndMessage()
 			continue
 		}
@@ -154,10 +155,10 @@ func (w *writer) value(raw []byte, depth int) {
 			if !first {
 				w.word("")
 			}
-			w.item(&c, depth+1)
+			c, _ = w.item(c, depth+1)
 		}
 	case c.peek() == '{':
-		w.item(&c, depth+1)
+		w.item(c, depth+1)
 	default:
 		w.compact(raw)
 	}
@@ -169,12 +170,14 @@ type pair struct {
 }
 
 // item writes the next value, which is mostly a message or one of its parts, and returns its role.
-func (w *writer) item(c *cursor, depth int) (role string) {
+// The cursor goes in and out by value. A pointer would move it to the heap whenever a profile-guided
+// build inlines this recursion.
+func (w *writer) item(c cursor, depth int) (after cursor, role string) {
 	c.peek()
 	start := c.pos
 	if !c.open('{') {
 		w.value(c.value(), depth)
-		return ""
+		return c, ""
 	}
 	var (
 		storage [maxSorted]pair
@@ -226,7 +229,7 @@ func (w *writer) item(c *cursor, depth int) (role string) {
 			w.value(p.value, depth)
 		}
 	}
-	return role
+	return c, role
 }
 
 func isMedia(kind string) bool {
