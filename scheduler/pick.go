@@ -23,7 +23,8 @@ type pick struct {
 	req          Request
 	arrived      time.Duration
 	promptTokens int
-	key          uint64 // names the session or the conversation
+	patience     *patience // of its audience; nil if none of them has deserted
+	key          uint64    // names the session or the conversation
 
 	tokenChain prefix.TokenChain // empty until an endpoint with KV events needs it
 	candidates []candidate       // parallel to req.Candidates
@@ -55,7 +56,7 @@ func (s *Scheduler) newPick(req *Request) *pick {
 }
 
 func (p *pick) free() {
-	p.req = Request{}
+	p.req, p.patience = Request{}, nil
 	p.scheduler.picks.Put(p)
 }
 
@@ -191,7 +192,7 @@ func (p *pick) reserve(t *Ticket, e *Endpoint, now time.Duration) bool {
 	}
 	t.Endpoint, t.Index, t.Affinity = e, p.chosen, p.affinity()
 	t.PredictedTokens, t.BestTokens, t.Queued = c.tokens, p.bestTokens, now-p.arrived
-	t.placement = placement{scheduler: s, start: start}
+	t.placement = placement{scheduler: s, start: start, audience: p.audience()}
 	t.firstTokenAt.Store(0)
 	t.awaitsUsage.Store(!p.req.DecodeOnly)
 	if p.settings.Policy != PolicyPrefix || p.req.DecodeOnly {

@@ -5,7 +5,7 @@
 // each is given a cost in seconds (cost.go), and the cheapest is reserved by a compare-and-swap against
 // the load that was costed (pick.go). That path takes no lock and allocates nothing. A request that
 // cannot or should not start yet waits in one queue (wait.go, dispatch.go), unless its client would not
-// wait that long (shed.go). Its Ticket then reports what happened, from which the endpoint learns its
+// wait that long (shed.go, patience.go). Its Ticket then reports what happened, from which the endpoint learns its
 // engine's speed and cache size (learn.go).
 package scheduler
 
@@ -128,14 +128,14 @@ type settings struct {
 
 // A Scheduler places requests. It is safe for concurrent use and has no goroutine of its own.
 type Scheduler struct {
-	clock    Clock
-	logger   *slog.Logger
-	metrics  *schedulerMetrics
-	settings atomic.Pointer[settings] // written by Configure
-	picks    sync.Pool                // of *pick
-	turns    atomic.Uint64            // numbers the choices of the baseline policies
-	room     waitingRoom
-	patience patience
+	clock     Clock
+	logger    *slog.Logger
+	metrics   *schedulerMetrics
+	settings  atomic.Pointer[settings] // written by Configure
+	picks     sync.Pool                // of *pick
+	turns     atomic.Uint64            // numbers the choices of the baseline policies
+	room      waitingRoom
+	audiences audiences
 }
 
 // New returns a Scheduler.
@@ -211,7 +211,9 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	p := s.newPick(req)
 	now := p.arrived + req.Waited
 	t.Queued = req.Waited
-	s.patience.arrived()
+	if p.patience = s.audiences.find(p.audience()); p.patience != nil {
+		p.patience.arrived()
+	}
 	result := p.place(t, now, arriving)
 	s.metrics.scheduling.observe(s.clock.Now() - now)
 	switch result {

@@ -2,81 +2,19 @@ package scheduler
 
 import (
 	"math"
-	"sync/atomic"
 	"time"
 
 	"warmpath/guards/admission"
 )
 
-const (
-	// lossSamples is the memory, in arrivals, of the share of requests that are lost.
-	lossSamples = 64
-	lossUnit    = 1 << 20
-	// Shedding begins when clients desert shedFrom of their requests. It lasts until shedFor after the
-	// deserted and the shed together were last over shedWhile.
-	shedFrom  = lossUnit / 4
-	shedWhile = lossUnit / 10
-	shedFor   = 10 * time.Second
-	// A client that leaves within minWait has changed its mind, and no wait that short is refused.
-	minWait = time.Second
-	// patienceShare is how much of a client's patience may go on waiting. The answer needs the rest.
-	patienceShare = 0.25
-)
-
-// patience learns how long clients wait before they give up.
-//
-// Engines that are sent more than they can serve spend their time on requests that are then abandoned,
-// and finish none. Nothing says beforehand how long a client will wait, and a batch job will wait for
-// hours, so requests are shed only once clients have shown that they leave.
-type patience struct {
-	lost  atomic.Int64 // the moving share of requests deserted or shed, in lossUnits
-	mean  atomic.Int64 // how long deserters had stayed
-	until atomic.Int64 // when shedding ends
-}
-
-// arrived counts a request. It writes nothing while none are being lost.
-func (p *patience) arrived() {
-	if lost := p.lost.Load(); lost >= lossSamples {
-		p.lost.CompareAndSwap(lost, lost-lost/lossSamples)
-	}
-}
-
-// deserted counts a client that left after it had mostly waited. A race may lose a sample of the mean.
-func (p *patience) deserted(now, stayed time.Duration) {
-	if stayed < minWait {
-		return
-	}
-	if mean := time.Duration(p.mean.Load()); mean > 0 {
-		stayed = mean + (stayed-mean)/meanSamples
-	}
-	p.mean.Store(int64(stayed))
-	p.lose(now)
-}
-
-func (p *patience) lose(now time.Duration) {
-	lost := p.lost.Load()
-	if lost < lossUnit {
-		lost = p.lost.Add(lossUnit / lossSamples)
-	}
-	if lost > shedFrom || lost > shedWhile && p.bearable(now) > 0 {
-		p.until.Store(int64(now + shedFor))
-	}
-}
-
-// bearable is the longest wait that is worth beginning, or zero while nothing is shed.
-func (p *patience) bearable(now time.Duration) time.Duration {
-	if int64(now) >= p.until.Load() {
-		return 0
-	}
-	return max(time.Duration(patienceShare*float64(p.mean.Load())), minWait)
-}
+func (p *pick) audience() audience { return audience{p.req.Model, p.req.Pool} }
 
 // bearable is the longest that the request should be left to wait, or zero if it is not to be shed.
 func (p *pick) bearable(now time.Duration) time.Duration {
-	if p.settings.NeverShed || p.req.DecodeOnly {
+	if p.patience == nil || p.settings.NeverShed || p.req.DecodeOnly {
 		return 0
 	}
-	limit := p.scheduler.patience.bearable(now)
+	limit := p.patience.bearable(now)
 	switch {
 	case p.req.Priority > admission.Normal:
 		return 2 * limit
@@ -116,9 +54,8 @@ func (p *pick) shortestWait(now time.Duration) time.Duration {
 
 // shed is the error for a hopeless request.
 func (p *pick) shed(now time.Duration) error {
-	s := p.scheduler
-	s.patience.lose(now)
-	s.metrics.shed.Inc()
+	p.patience.lose(now)
+	p.scheduler.metrics.shed.Inc()
 	return admission.Refuse(ErrOverloaded, p.shortestWait(now))
 }
 
@@ -127,6 +64,10 @@ func (p *pick) shed(now time.Duration) error {
 func (s *Scheduler) trim(newcomer *waiter, now time.Duration) {
 	for entry := range s.room.queue.All {
 		w := entry.Value
+		// It may have come before its audience's first deserter.
+		if w.pick.patience == nil {
+			w.pick.patience = s.audiences.find(w.pick.audience())
+		}
 		if limit := w.pick.bearable(now); limit > 0 && now-w.pick.arrived > 2*limit {
 			s.finish(w, w.pick.shed(now), now)
 		}
@@ -152,7 +93,7 @@ func (t *Ticket) Abandon() {
 		}
 		// One that has mostly been reading has seen enough, which says nothing of load.
 		if first == 0 || first-arrived > now-first {
-			t.scheduler.patience.deserted(now, now-arrived)
+			t.scheduler.audiences.deserted(t.audience, now, now-arrived)
 		}
 	}
 	t.Release()

@@ -20,6 +20,8 @@ type crowd struct {
 	outputTokens int
 	priority     admission.Priority
 	tenant       string
+	// pool, if set, gives the crowd the engines after the fourth.
+	pool string
 
 	answered, shed, left int
 	// lost also counts those that left during the warm-up.
@@ -71,7 +73,10 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 			for at := random.ExpFloat64(); at < c.perSecond*step.Seconds(); at += random.ExpFloat64() {
 				v := &visit{crowd: c, since: now, job: model.Request{PromptTokens: 1000, OutputTokens: max(c.outputTokens, 8)}}
 				v.job.Tag, open = v, append(open, v)
-				req := &Request{PromptTokens: 1000, Streamed: !c.silent, Priority: c.priority, Tenant: c.tenant, Candidates: f.endpoints}
+				req := &Request{PromptTokens: 1000, Streamed: !c.silent, Priority: c.priority, Tenant: c.tenant, Pool: c.pool, Candidates: f.endpoints[:4]}
+				if c.pool != "" {
+					req.Candidates = f.endpoints[4:]
+				}
 				if p, err := f.tryAcquire(req, &v.Ticket); p == nil {
 					outcomes <- outcome{v, err}
 				} else {
@@ -201,4 +206,13 @@ func TestNothingIsShedWithoutBothDesertionAndABacklog(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestOnePoolsImpatienceShedsNothingInAnother(t *testing.T) {
+	withFleet(t, 5, Options{}, func(f *fixture) {
+		chat, batch := crowd{perSecond: 100, patience: 5 * time.Second}, crowd{perSecond: 12, patience: time.Hour, pool: "batch"}
+		if f.visit(model.Config{}, &chat, &batch); chat.shed == 0 || batch.shed > 0 || batch.answered == 0 {
+			t.Errorf("chat %+v, batch %+v", chat, batch)
+		}
+	})
 }

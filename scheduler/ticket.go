@@ -44,6 +44,7 @@ type Ticket struct {
 type placement struct {
 	scheduler    *Scheduler
 	start        prefillStart
+	audience     audience
 	promptTokens int
 	reuse        prefix.Reuse
 	// The prefill booked for a non-streamed request, and when it should end.

@@ -173,7 +173,7 @@ func (s *Scheduler) leave(w *waiter, cause error) {
 		s.metrics.abandoned.Inc()
 		s.room.deserted += (1 - s.room.deserted) / meanSamples
 		s.room.desertedAt = now
-		s.patience.deserted(now, now-w.pick.arrived)
+		s.audiences.deserted(w.pick.audience(), now, now-w.pick.arrived)
 		s.finish(w, cause, now)
 		s.pass(now)
 	}
