@@ -1,6 +1,7 @@
 package tokenpool
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -133,7 +134,9 @@ func (e *Encoder) retain() bool {
 	}
 }
 
-// Close frees the encoder. The owner's own calls must have returned.
+var errClosed = errors.New("the encoder is closed")
+
+// Close frees the encoder, once the calls in progress have returned. Later ones fail.
 func (e *Encoder) Close() {
 	if e.users.Add(-1) == 0 {
 		e.renderer.Close()
@@ -151,6 +154,10 @@ func (e *Encoder) read(on *native.Thread, kind Kind, body []byte) (*native.Promp
 // Render returns the text that a request is encoded from, one for each prompt of a batch.
 // Prompts that come as ids are decoded. Media are left out.
 func (e *Encoder) Render(kind Kind, body []byte) ([]string, error) {
+	if !e.retain() {
+		return nil, errClosed
+	}
+	defer e.Close()
 	prompt, err := e.read(nil, kind, body)
 	if err != nil {
 		return nil, err
@@ -180,6 +187,10 @@ func (e *Encoder) Encode(kind Kind, body []byte) ([]uint32, error) {
 
 // EncodeBatch returns the ids of each prompt in a request, and how many media it left out.
 func (e *Encoder) EncodeBatch(kind Kind, body []byte) (batch [][]uint32, media int, err error) {
+	if !e.retain() {
+		return nil, 0, errClosed
+	}
+	defer e.Close()
 	prompt, err := e.read(nil, kind, body)
 	if err != nil {
 		return nil, 0, err
@@ -204,8 +215,18 @@ func (e *Encoder) EncodeBatch(kind Kind, body []byte) (batch [][]uint32, media i
 
 // EncodeText returns the ids of plain text, with no special tokens added.
 func (e *Encoder) EncodeText(text string) ([]uint32, error) {
+	if !e.retain() {
+		return nil, errClosed
+	}
+	defer e.Close()
 	return e.tokenizer.Encode(nil, []byte(text), false)
 }
 
-// Decode returns the text of ids, special tokens included.
-func (e *Encoder) Decode(ids []uint32) string { return e.tokenizer.Library().Decode(ids, false) }
+// Decode returns the text of ids, special tokens included. It is empty once the encoder is closed.
+func (e *Encoder) Decode(ids []uint32) string {
+	if !e.retain() {
+		return ""
+	}
+	defer e.Close()
+	return e.tokenizer.Library().Decode(ids, false)
+}

@@ -1,6 +1,7 @@
 package tokenpool
 
 import (
+	"errors"
 	"fmt"
 	"slices"
 	"strings"
@@ -92,4 +93,22 @@ func FuzzRequest(f *testing.F) {
 			t.Error("sliced ids differ from the whole text's")
 		}
 	})
+}
+
+func TestClosingAnEncoderUnderItsCallersIsSafe(t *testing.T) {
+	dir := t.TempDir()
+	if err := demo.Write(dir); err != nil {
+		t.Fatal(err)
+	}
+	encoder, err := OpenEncoder(Model{Path: dir})
+	if err != nil {
+		t.Fatal(err)
+	}
+	go encoder.Close()
+	for err == nil {
+		_, err = encoder.Encode(Completion, []byte(`{"prompt":"some words"}`))
+	}
+	if !errors.Is(err, errClosed) {
+		t.Errorf("got %v", err)
+	}
 }

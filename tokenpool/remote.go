@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"time"
 
 	"github.com/bytedance/sonic"
 )
@@ -60,10 +61,11 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 		}
 	case <-call.Done():
 	}
-	switch {
+	// A socket can meet the deadline a moment before the context's own timer does.
+	switch deadline, _ := call.Deadline(); {
 	case ctx.Err() != nil:
 		return OutcomeCancelled
-	case call.Err() != nil:
+	case !time.Now().Before(deadline):
 		return OutcomeRemoteDeadline
 	}
 	return OutcomeRemoteError

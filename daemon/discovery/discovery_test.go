@@ -17,7 +17,11 @@ import (
 	"go.uber.org/goleak"
 )
 
-func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
+func TestMain(m *testing.M) {
+	// A cancelled lookup runs on inside the resolver until its own timeout.
+	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("net.(*Resolver).exchange"),
+		goleak.IgnoreAnyFunction("net.(*Resolver).lookupIP"), goleak.IgnoreAnyFunction("net.(*Resolver).lookupIPAddr.func2"))
+}
 
 func normalize(url string) (string, error) {
 	if !strings.Contains(url, ":") || strings.ContainsAny(url, "=#") {
