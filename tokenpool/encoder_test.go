@@ -96,14 +96,8 @@ func FuzzRequest(f *testing.F) {
 }
 
 func TestClosingAnEncoderUnderItsCallersIsSafe(t *testing.T) {
-	dir := t.TempDir()
-	if err := demo.Write(dir); err != nil {
-		t.Fatal(err)
-	}
-	encoder, err := OpenEncoder(Model{Path: dir})
-	if err != nil {
-		t.Fatal(err)
-	}
+	encoder, err := OpenEncoder(Model{Path: demoFolder(t)})
+	check(t, err)
 	go encoder.Close()
 	for err == nil {
 		_, err = encoder.Encode(Completion, []byte(`{"prompt":"some words"}`))
