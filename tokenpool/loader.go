@@ -95,10 +95,11 @@ func (p *Pool) latestReload() *reload {
 	return p.loader.latest
 }
 
-// load applies reloads and retries failures until ctx ends.
+// load applies reloads, retries failures and returns freed memory until ctx ends.
 func (p *Pool) load(ctx context.Context) {
 	retry := time.NewTicker(p.options.RetryInterval)
 	defer retry.Stop()
+	var reclaim reclaimer
 	for {
 		select {
 		case <-ctx.Done():
@@ -113,6 +114,9 @@ func (p *Pool) load(ctx context.Context) {
 		case <-retry.C:
 			if p.latestReload() != nil {
 				p.rebuild(ctx, p.table.Load().config, false)
+			}
+			if reclaim.due(p.queue.takePeak(), native.ClosedTokenizers()) {
+				native.ReturnMemory()
 			}
 		}
 	}

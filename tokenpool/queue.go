@@ -14,7 +14,9 @@ type queue struct {
 	quick, slow lane
 	// jobs and bytes also count the jobs that are running.
 	jobs, bytes int
-	closed      bool
+	// peak is the most bytes since takePeak was last called.
+	peak   int
+	closed bool
 }
 
 type lane struct {
@@ -32,6 +34,21 @@ func (q *queue) size() int {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	return q.bytes
+}
+
+// takePeak returns the most bytes held since its last call.
+func (q *queue) takePeak() int {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	peak := q.peak
+	q.peak = q.bytes
+	return peak
+}
+
+// charge sets a job's share of the limit. The caller holds mu.
+func (q *queue) charge(j *job, bytes int) {
+	q.bytes += bytes - j.chargedBytes
+	j.chargedBytes, q.peak = bytes, max(q.peak, q.bytes)
 }
 
 // add queues a new job. To make room it drops jobs that nobody waits for, the largest first.
@@ -58,9 +75,8 @@ func (q *queue) add(j *job, limitBytes int) bool {
 		q.discharge(victim)
 		dropped = append(dropped, victim)
 	}
-	j.chargedBytes = len(j.body)
 	q.jobs++
-	q.bytes += j.chargedBytes
+	q.charge(j, len(j.body))
 	if len(j.body) > quickBodyBytes {
 		q.slow.push(j)
 	} else {
@@ -71,7 +87,7 @@ func (q *queue) add(j *job, limitBytes int) bool {
 
 func (q *queue) discharge(j *job) {
 	q.jobs--
-	q.bytes -= j.chargedBytes
+	q.charge(j, 0)
 }
 
 // take waits for the lane's next job. It returns nil once the queue is closed.
@@ -90,8 +106,7 @@ func (q *queue) take(from *lane) *job {
 // settle puts a job back after a step on the lane from, or ends it.
 func (q *queue) settle(j *job, from *lane, next verdict) {
 	q.mu.Lock()
-	q.bytes += j.heldBytes() - j.chargedBytes
-	j.chargedBytes = j.heldBytes()
+	q.charge(j, j.heldBytes())
 	switch {
 	case next == finished || q.closed:
 		q.discharge(j)

@@ -45,6 +45,12 @@ var handles atomic.Int64
 // OpenHandles returns how many tokenizers, renderers, prompts and threads hold native memory.
 func OpenHandles() int { return int(handles.Load()) }
 
+// closedTokenizers is written by Tokenizer.Close.
+var closedTokenizers atomic.Int64
+
+// ClosedTokenizers returns how many tokenizers have been freed so far.
+func ClosedTokenizers() int { return int(closedTokenizers.Load()) }
+
 // ReturnMemory gives freed native memory back to the system. Loading a tokenizer frees several
 // times its size, which glibc would otherwise keep.
 func ReturnMemory() { C.trim_heap() }

@@ -137,5 +137,6 @@ func (t *Tokenizer) EncodeEach(on *Thread, texts [][]byte) ([][]uint32, error) {
 // Close frees the tokenizer. Call it once.
 func (t *Tokenizer) Close() {
 	_ = t.library.Close() // never fails
+	closedTokenizers.Add(1)
 	handles.Add(-1)
 }
