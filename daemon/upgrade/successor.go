@@ -92,6 +92,7 @@ func (p *Process) ask(question, last byte) error {
 // follow takes the predecessor's reports until it exits.
 func (p *Process) follow() {
 	_ = p.receive(0)
+	p.predecessor.Close()
 	p.elsewhere.Store(nil)
 	p.opts.Logger.Info("the previous process has finished")
 }

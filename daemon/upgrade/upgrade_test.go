@@ -11,6 +11,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"sync/atomic"
@@ -68,9 +69,11 @@ func toy(dir string) (err error) {
 	case "hang":
 		select {}
 	}
-	file := os.NewFile(3, "listener")
+	var file *os.File
 	if p.Inherited() {
 		file = p.Files("listener")[0]
+	} else {
+		file = os.NewFile(3, "listener")
 	}
 	listener, err := net.FileListener(file)
 	if err != nil {
@@ -89,6 +92,12 @@ func toy(dir string) (err error) {
 			return memory.Load()
 		case "elsewhere":
 			return p.Elsewhere("e")
+		case "sockets":
+			entries, _ := os.ReadDir("/proc/self/fd")
+			return len(slices.DeleteFunc(entries, func(entry os.DirEntry) bool {
+				target, _ := os.Readlink("/proc/self/fd/" + entry.Name())
+				return !strings.HasPrefix(target, "socket:")
+			}))
 		case "refuse-reload":
 			p.Reloading()
 			p.Reloaded(errors.New("bad\nMAINPID=1"))
@@ -225,6 +234,7 @@ func TestSuccessorsTakeOverWhilePredecessorsFinish(t *testing.T) {
 	r := startToy(t, false)
 	first := r.connect()
 	first.say("remember one")
+	sockets := first.say("sockets")
 	pid := first.say("upgrade 1m")
 	second := r.connect()
 	if got := second.say("pid") + " " + second.say("recall") + " " + second.say("elsewhere"); got != pid+" one 1" {
@@ -249,6 +259,7 @@ func TestSuccessorsTakeOverWhilePredecessorsFinish(t *testing.T) {
 	if err := r.first.Wait(); err != nil {
 		t.Errorf("the first process ended with %v", err)
 	}
+	third.await("sockets", sockets)
 }
 
 func TestFailedSuccessorLeavesTheOldOneServing(t *testing.T) {
