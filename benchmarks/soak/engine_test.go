@@ -26,7 +26,7 @@ type engineProcess struct {
 	ended chan error
 }
 
-func startEngine(t *testing.T, args ...string) *engineProcess {
+func startEngine(t testing.TB, args ...string) *engineProcess {
 	// On an address of its own, its port stays free while it is dead.
 	e := &engineProcess{dir: t.TempDir(), url: fmt.Sprintf("http://127.%d.%d.1:0", 1+rand.IntN(254), rand.IntN(256))}
 	e.args = append([]string{filepath.Join(filepath.Dir(program(t)), "warmpath-bench"), "engine",
@@ -34,7 +34,7 @@ func startEngine(t *testing.T, args ...string) *engineProcess {
 		"--events-bind", "ipc://" + filepath.Join(e.dir, "events"), "--events-replay", "ipc://" + filepath.Join(e.dir, "replay")}, args...)
 	t.Cleanup(func() {
 		if err := e.kill(); err != nil {
-			t.Error(err)
+			t.Errorf("stop an engine: %v", err)
 		}
 	})
 	if err := e.start(); err != nil {

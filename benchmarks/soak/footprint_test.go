@@ -4,6 +4,7 @@ package soak
 
 import (
 	"fmt"
+	"maps"
 	"os"
 	"regexp"
 	"slices"
@@ -29,6 +30,28 @@ type footprint struct {
 	heapBytes, residentBytes int
 	// spanBytes is the part of residentBytes that holds the live heap, gaps included.
 	spanBytes int
+	// creators counts the goroutines by the function that started them.
+	creators map[string]int
+}
+
+// excess names what f holds beyond a baseline. Memory gets room for the bounded caches, which a
+// short warm-up doesn't fill.
+func (f footprint) excess(baseline footprint) (over []string) {
+	if f.goroutines > baseline.goroutines {
+		more := maps.Clone(f.creators)
+		maps.DeleteFunc(more, func(creator string, n int) bool { return n <= baseline.creators[creator] })
+		over = append(over, fmt.Sprintf("%d more goroutines, among %v", f.goroutines-baseline.goroutines, more))
+	}
+	if f.descriptors > baseline.descriptors {
+		over = append(over, fmt.Sprintf("%d more descriptors", f.descriptors-baseline.descriptors))
+	}
+	if more := f.heapBytes - baseline.heapBytes; more > 4*mebibyte {
+		over = append(over, fmt.Sprintf("%d KiB more live heap", more>>10))
+	}
+	if more := f.residentBytes - baseline.residentBytes; more > 16*mebibyte {
+		over = append(over, fmt.Sprintf("%d KiB more resident", more>>10))
+	}
+	return over
 }
 
 func (f footprint) String() string {
@@ -56,26 +79,37 @@ var mapping = regexp.MustCompile(`(?ms)^([0-9a-f]+)-([0-9a-f]+) .*?^Anonymous: +
 // outsideHeap is the anonymous memory beside the Go heap, whose mappings alone both begin and
 // end on a multiple of 4 MiB.
 func outsideHeap(pid int) (bytes int) {
-	maps, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", pid))
+	smaps, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps", pid))
 	if err != nil {
 		panic(err)
 	}
-	for _, m := range mapping.FindAllStringSubmatch(string(maps), -1) {
+	// A mapping that grows during the read is listed twice.
+	sizes := map[uint64]int{}
+	for _, m := range mapping.FindAllStringSubmatch(string(smaps), -1) {
 		start, _ := strconv.ParseUint(m[1], 16, 64)
 		end, _ := strconv.ParseUint(m[2], 16, 64)
 		if kibibytes, _ := strconv.Atoi(m[3]); (start|end)%(4*mebibyte) != 0 {
-			bytes += kibibytes << 10
+			sizes[start] = kibibytes << 10
 		}
+	}
+	for _, size := range sizes {
+		bytes += size
 	}
 	return bytes
 }
 
-// measure takes the least of several counts, because probes come and go. It leaves their connections out.
+var createdBy = regexp.MustCompile(`(?m)^created by (\S+)`)
+
+func median(counts []int) int { return slices.Sorted(slices.Values(counts))[len(counts)/2] }
+
+// measure leaves out the probes' connections. One that opens or closes during a count makes that
+// count too high or too low, so it takes the median of several.
 func measure(d *daemontest.Daemon) footprint {
 	pid := d.PID()
 	var goroutines, open []int
-	for range 10 {
-		stacks := d.Get("/debug/pprof/goroutine?debug=2").Body
+	var stacks string
+	for range 11 {
+		stacks = d.Get("/debug/pprof/goroutine?debug=2").Body
 		// Probes that once overlapped leave an engine a few more kept connections, of two goroutines each.
 		kept := min(strings.Count(stacks, "net/http.(*persistConn).readLoop("), maxProbeConnections)
 		goroutines = append(goroutines, strings.Count("\n"+stacks, "\ngoroutine ")-2*kept)
@@ -86,7 +120,11 @@ func measure(d *daemontest.Daemon) footprint {
 	d.Get("/debug/pprof/heap?gc=1")
 	heap := d.Get("/debug/pprof/heap?gc=1&debug=1").Body
 	spans := number(heap, "# HeapInuse =")
-	return footprint{slices.Min(goroutines), slices.Min(open), number(heap, "# HeapAlloc ="), spans + outsideHeap(pid), spans}
+	creators := map[string]int{}
+	for _, match := range createdBy.FindAllStringSubmatch(stacks, -1) {
+		creators[match[1]]++
+	}
+	return footprint{median(goroutines), median(open), number(heap, "# HeapAlloc ="), spans + outsideHeap(pid), spans, creators}
 }
 
 // settledFootprint waits until every load counter is zero and kept connections have expired.
@@ -97,10 +135,11 @@ func (r *run) settledFootprint() footprint {
 	if await("idleness", func() bool {
 		status := r.Status()
 		return status.Queued == 0 && !slices.ContainsFunc(status.Endpoints, busy) &&
-			r.Metric("warmpath_connections")+r.Metric("warmpath_buffered_request_bytes") == 0
+			r.Metric("warmpath_connections")+r.Metric("warmpath_buffered_request_bytes")+r.Metric("warmpath_tokenize_queue_bytes") == 0
 	}) != nil {
-		r.t.Fatalf("with no client left there are %v connections, %v buffered bytes and these endpoints: %s",
-			r.Metric("warmpath_connections"), r.Metric("warmpath_buffered_request_bytes"), r.Get("/api/endpoints").Body)
+		r.t.Fatalf("with no client left there are %v connections, %v buffered bytes, %v bytes to tokenize and these endpoints: %s",
+			r.Metric("warmpath_connections"), r.Metric("warmpath_buffered_request_bytes"), r.Metric("warmpath_tokenize_queue_bytes"),
+			r.Get("/api/endpoints").Body)
 	}
 	var explained struct {
 		Candidates []struct {
@@ -120,18 +159,16 @@ func (r *run) settledFootprint() footprint {
 	return measure(r.Daemon)
 }
 
-// checkFootprint allows no further goroutine or descriptor. Memory gets room for the bounded
-// caches, which a short warm-up doesn't fill.
 func (r *run) checkFootprint(baseline footprint) {
 	now := r.settledFootprint()
 	err := await("the baseline", func() bool {
 		now = measure(r.Daemon)
-		return now.goroutines <= baseline.goroutines && now.descriptors <= baseline.descriptors &&
-			now.heapBytes <= baseline.heapBytes+4*mebibyte && now.residentBytes <= baseline.residentBytes+16*mebibyte
+		return len(now.excess(baseline)) == 0
 	})
 	r.t.Logf("baseline:   %s", baseline)
 	r.t.Logf("afterwards: %s", now)
 	if err != nil {
-		r.t.Errorf("%v; the goroutines are:\n%s", err, r.Get("/debug/pprof/goroutine?debug=1").Body)
+		r.t.Logf("the goroutines are:\n%s", r.Get("/debug/pprof/goroutine?debug=1").Body)
+		r.t.Errorf("%v: %s; it was %s, and is %s", err, strings.Join(now.excess(baseline), ", "), baseline, now)
 	}
 }

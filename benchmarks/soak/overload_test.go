@@ -48,7 +48,7 @@ func (s stage) String() string {
 }
 
 // offer sends distinct prompts at a steady rate, whatever becomes of them. It counts those that end in its window.
-func offer(t *testing.T, d *daemontest.Daemon, rate float64, ramp time.Duration) stage {
+func offer(t testing.TB, d *daemontest.Daemon, rate float64, ramp time.Duration) stage {
 	window := min(max(*duration/20, 6*time.Second), 30*time.Second)
 	s, start := stage{offered: rate}, time.Now()
 	all, stop := context.WithTimeout(context.Background(), ramp+window)
@@ -87,7 +87,8 @@ func offer(t *testing.T, d *daemontest.Daemon, rate float64, ramp time.Duration)
 	return s
 }
 
-func TestOverload(t *testing.T) {
+func TestOverload(test *testing.T) {
+	t := withRecap(test)
 	var urls []string
 	for range engines {
 		timing := model.Config{Chunked: true, PrefillRate: 10_000, DecodeStep: 10 * time.Millisecond}
@@ -106,7 +107,7 @@ func TestOverload(t *testing.T) {
 		s := offer(t, d, 3*peak, ramp)
 		t.Logf("at 3× the peak, %s: %s: %.0f%% of the peak", what, s, 100*s.useful/peak)
 		if peak < ceiling/2 || s.useful < 0.9*peak || s.late > 0 || len(s.refusals) == 0 || percentile(s.refusals, 99) > 2*queueTimeout {
-			t.Errorf("%s: want 90%% of the peak of %.1f/s, and a quick 429 for all the rest", what, peak)
+			t.Errorf("%s: want 90%% of the peak of %.1f/s, and a quick 429 for all the rest; got %s", what, peak, s)
 		}
 	}
 	overload("with a limit", 3*time.Second)

@@ -7,6 +7,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"math"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -14,6 +15,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"warmpath/assets/demo"
 	"warmpath/daemon/daemontest"
@@ -36,7 +39,7 @@ const (
 // run is one daemon with its engines.
 type run struct {
 	*daemontest.Daemon
-	t    *testing.T
+	t    testing.TB
 	seed uint64
 	// engines serve the model demo, and suffer the faults. The one for the model fast
 	// outruns any client, so that one who stalls fills the buffers.
@@ -48,7 +51,7 @@ type run struct {
 	generation int
 }
 
-func program(t *testing.T) string {
+func program(t testing.TB) string {
 	path := os.Getenv("WARMPATH_BIN")
 	if path == "" {
 		t.Fatal("WARMPATH_BIN is not set: run `make soak`")
@@ -56,7 +59,12 @@ func program(t *testing.T) string {
 	return path
 }
 
-func TestFaults(t *testing.T) {
+func TestFaults(test *testing.T) {
+	t := withRecap(test)
+	// A descriptor inherited from the shell would be in the baseline, and hide one that leaks after an upgrade.
+	if err := unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC); err != nil {
+		t.Logf("the daemon may inherit descriptors: %v", err)
+	}
 	r := &run{t: t, seed: cmp.Or(*seed, rand.Uint64()), tokenizer: t.TempDir()}
 	t.Logf("seed %d, %s, kernel relay %t", r.seed, *duration, *relay)
 	theirs := t.TempDir()
@@ -85,7 +93,7 @@ func TestFaults(t *testing.T) {
 		t.Errorf("only %.1f%% of the requests that were waited for came back whole", 100*share)
 	}
 	if r.tally.count(cut) == 0 {
-		t.Error("no response was cut, so the faults did not bite")
+		t.Errorf("no response was cut, so the faults did not bite")
 	}
 	r.checkRecovery()
 	r.checkFootprint(baseline)
@@ -153,7 +161,7 @@ func (r *run) load(round uint64, length time.Duration, faults func(end time.Time
 func (r *run) checkRecovery() {
 	r.generation = 0
 	if err := r.Reload(r.config()); err != nil {
-		r.t.Fatal(err)
+		r.t.Fatalf("the last reload: %v", err)
 	}
 	c := newClient(r.Addr, "after", rand.New(rand.NewPCG(r.seed, 0)))
 	defer c.http.CloseIdleConnections()
