@@ -2,6 +2,7 @@ package proxy
 
 import (
 	"cmp"
+	"slices"
 
 	"warmpath/l7/openai"
 	"warmpath/scheduler"
@@ -18,7 +19,7 @@ func (p *Proxy) Publish(s *Snapshot) {
 		before[m.Target] = m
 	}
 	v := newView(s)
-	// gained holds the models that have one more endpoint, and "" if that endpoint takes any.
+	// gained holds the models that may have one more endpoint, and "" if that endpoint takes any.
 	gained := map[string]bool{}
 	for _, m := range v.members {
 		m.Target.breaker.Configure(v.Breaker)
@@ -29,7 +30,7 @@ func (p *Proxy) Publish(s *Snapshot) {
 		case !m.Drained && m.Target.Closed():
 			m.Target.Open()
 		}
-		if m.Healthy && !m.Drained && (old == nil || !old.Healthy || old.Drained) {
+		if m.Healthy && !m.Drained && (old == nil || !old.Healthy || old.Drained || !m.servesAs(old)) {
 			gained[m.base] = true
 			for _, listed := range m.Models {
 				gained[cmp.Or(listed.Parent, listed.ID)] = true
@@ -45,6 +46,11 @@ func (p *Proxy) Publish(s *Snapshot) {
 	if len(gained) > 0 {
 		p.opts.Scheduler.Recall(func(r *scheduler.Request) bool { return gained[""] || r.Model == "" || gained[r.Model] })
 	}
+}
+
+// servesAs reports whether m is a candidate for the same requests as old.
+func (m *member) servesAs(old *member) bool {
+	return m.Role == old.Role && m.obstacles == old.obstacles && slices.Equal(m.Models, old.Models) && slices.Equal(m.Pools, old.Pools)
 }
 
 // catchUp moves a request that has found no endpoint to the latest view, and reports whether that is

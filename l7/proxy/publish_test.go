@@ -12,12 +12,18 @@ import (
 func TestAWaitingRequestFollowsTheFleet(t *testing.T) {
 	drained := func(m Member) Member { m.Drained = true; return m }
 	down := func(m Member) Member { m.Healthy = false; return m }
+	otherModel := func(m Member) Member { m.Models = []Model{{ID: "other"}}; return m }
+	lacksRoute := func(m Member) Member { m.Mounted = map[string]bool{"/v1/embeddings": true}; return m }
+	prefillOnly := func(m Member) Member { m.Role = RolePrefill; return m }
 	for name, steps := range map[string]func(a, b Member) (before, after []Member){
 		"replaced":   func(a, b Member) (_, _ []Member) { return []Member{a}, []Member{b} },
 		"added":      func(a, b Member) (_, _ []Member) { return []Member{a}, []Member{a, b} },
 		"recovered":  func(a, b Member) (_, _ []Member) { return []Member{a, down(b)}, []Member{a, b} },
 		"undrained":  func(a, b Member) (_, _ []Member) { return []Member{a, drained(b)}, []Member{a, b} },
 		"drain swap": func(a, b Member) (_, _ []Member) { return []Member{a, drained(b)}, []Member{drained(a), b} },
+		"new model":  func(a, b Member) (_, _ []Member) { return []Member{a, otherModel(b)}, []Member{a, b} },
+		"new route":  func(a, b Member) (_, _ []Member) { return []Member{a, lacksRoute(b)}, []Member{a, b} },
+		"new role":   func(a, b Member) (_, _ []Member) { return []Member{a, prefillOnly(b)}, []Member{a, b} },
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t, 2, Settings{})
