@@ -40,7 +40,7 @@ func (v *view) admit(r *edge.Request) (p pass, err *openai.Error) {
 			p.route, p.id = openai.ExtraRoute(), nil
 		}
 	}
-	if len(v.keys) > 0 {
+	if len(v.keys) > 0 || v.RequireKey {
 		if p.key = v.findKey(r.Header); p.key == nil {
 			return p, openai.Errorf(http.StatusUnauthorized, "invalid_api_key",
 				"the API key is missing or wrong: send it as \"Authorization: Bearer KEY\" or \"X-Api-Key: KEY\"")

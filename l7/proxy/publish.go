@@ -63,3 +63,32 @@ func (x *exchange) catchUp(err *openai.Error) bool {
 	x.view, x.record.EndedBy, x.record.Rule = latest, EndedComplete, ""
 	return true
 }
+
+// Update is a change to the settings and the fleet, which takes effect as a whole.
+type Update struct {
+	// Settings is nil if they stay.
+	Settings *Settings
+	// Changed holds the members that are new or differ, and Removed the targets that leave.
+	Changed []Member
+	Removed []*Target
+}
+
+// Update publishes the current snapshot with a change. Calls must not overlap.
+func (p *Proxy) Update(u Update) {
+	v := p.view.Load()
+	s := &Snapshot{Settings: *cmp.Or(u.Settings, &v.Settings), Members: slices.Clone(u.Changed)}
+	replaced := map[*Target]bool{}
+	for _, t := range u.Removed {
+		replaced[t] = true
+	}
+	for _, m := range u.Changed {
+		replaced[m.Target] = true
+	}
+	for _, m := range v.members {
+		if !replaced[m.Target] {
+			s.Members = append(s.Members, m.Member)
+		}
+	}
+	slices.SortFunc(s.Members, func(a, b Member) int { return cmp.Compare(a.Target.ID(), b.Target.ID()) })
+	p.Publish(s)
+}

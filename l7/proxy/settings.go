@@ -13,6 +13,8 @@ import (
 type Settings struct {
 	// APIKeys, if there are any, are what clients must present as a bearer token or in X-Api-Key.
 	APIKeys []APIKey
+	// RequireKey refuses every client if there are no APIKeys.
+	RequireKey bool
 	// CORSOrigins are the web origins that may call the API. "*" allows all.
 	CORSOrigins []string
 	// HideRouting leaves X-Warmpath-Endpoint and X-Warmpath-Route out of responses.
