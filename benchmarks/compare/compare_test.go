@@ -107,13 +107,13 @@ func TestBodiesHaveTheStatedSize(t *testing.T) {
 
 func TestTheCPUClockIsTheGivenProcesses(t *testing.T) {
 	pids := family(os.Getpid())
-	before, err := cpuTime(pids)
-	for after, deadline := before, time.Now().Add(time.Minute); after-before < 5*time.Millisecond; after, err = cpuTime(pids) {
+	before, err := CPUTime(pids)
+	for after, deadline := before, time.Now().Add(time.Minute); after-before < 5*time.Millisecond; after, err = CPUTime(pids) {
 		if err != nil || time.Now().After(deadline) {
 			t.Fatalf("spinning used %v of CPU: %v", after-before, err)
 		}
 	}
-	if _, err := cpuTime([]int{1 << 23}); err == nil {
+	if _, err := CPUTime([]int{1 << 23}); err == nil {
 		t.Error("a process that can't exist has a clock")
 	}
 }

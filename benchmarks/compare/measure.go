@@ -146,7 +146,7 @@ type reading struct {
 
 func (r *run) read(g *rig.Generator, pids []int) (reading, error) {
 	idle, idleErr := idleTime(r.cpus)
-	process, err := cpuTime(pids)
+	process, err := CPUTime(pids)
 	return reading{time.Now(), g.Units(), process, idle}, errors.Join(idleErr, err)
 }
 

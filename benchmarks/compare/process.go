@@ -135,8 +135,8 @@ func family(pid int) []int {
 	return pids
 }
 
-// cpuTime reads the processes' CPU clocks, which count nanoseconds where /proc counts ticks.
-func cpuTime(pids []int) (time.Duration, error) {
+// CPUTime reads the processes' CPU clocks, which count nanoseconds where /proc counts ticks.
+func CPUTime(pids []int) (time.Duration, error) {
 	var total time.Duration
 	for _, pid := range pids {
 		const schedulerClock = 2 // as clock_getcpuclockid(3) builds it
