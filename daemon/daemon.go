@@ -201,7 +201,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 		return err
 	}
 	opts := edge.Options{
-		Handler: d.proxy, Listeners: d.group.Listeners(), Steering: d.group, Limits: c.Limits, Logger: d.logger, Metrics: d.metrics,
+		Handler: d.proxy, Listeners: d.group.Listeners(), Steering: d.group, Limits: c.EdgeLimits(), Logger: d.logger, Metrics: d.metrics,
 	}
 	if c.TLS != nil {
 		opts.TLS = d.currentTLS(func(s *settings) *tls.Config { return s.clientTLS })

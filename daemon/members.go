@@ -65,7 +65,7 @@ func (d *Daemon) replanFor(ctx context.Context, c *config.Config, wait time.Dura
 	previous := d.planned
 	d.planned = nil
 	d.planning.Unlock()
-	err := d.discovery.Configure(ctx, c.Discovery)
+	err := d.discovery.Configure(ctx, c.Discovery.Sources())
 	if err != nil {
 		c = previous
 	} else {

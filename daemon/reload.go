@@ -98,7 +98,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 		d.logger.Error("the tokenizers keep their previous settings", "cause", err)
 	}
 	d.scheduler.Configure(c.SchedulerOptions())
-	d.edge.SetLimits(c.Limits)
+	d.edge.SetLimits(c.EdgeLimits())
 	d.proxy.SetAccessLog(s.accessLog)
 	d.level.Set(c.Log.Threshold())
 	d.settings.Swap(s).close()

@@ -114,7 +114,7 @@ func tokenizerFindings(statuses []tokenpool.ModelStatus) []Finding {
 
 // discover lists the configured endpoints and those that the sources name now.
 func discover(ctx context.Context, c *config.Config) ([]config.Endpoint, []Finding, error) {
-	sources := c.Discovery
+	sources := c.Discovery.Sources()
 	var named []discovery.Endpoint
 	if sources.Etcd != nil {
 		// A check must not put this node's engines into the shared fleet.

@@ -1,69 +1,66 @@
 // Package config reads and checks the daemon's YAML file and flags.
 //
-// A key is its field's name in snake case, so the names below, and those in the option
-// structs of other packages that serve as sections, are public.
+// The yaml tags in this package are the public schema. Every section is a type of this package,
+// which is converted for the part that takes it, so no change elsewhere can rename a key.
 package config
 
-import (
-	"time"
-
-	"warmpath/daemon/discovery"
-	"warmpath/guards/breaker"
-	"warmpath/l7/edge"
-	"warmpath/l7/proxy"
-)
+import "time"
 
 // Config is a whole, valid configuration. It is not changed after Load. A zero value that Load
 // leaves stands for the default of the part that takes it.
 type Config struct {
-	Listen        string
-	TLS           *ServerTLS
-	Workers       int
-	FastPath      string
-	KernelRelay   bool
-	Policy        string
-	ShutdownGrace time.Duration
-	Admin         Admin
-	Log           Log
+	Listen        string        `yaml:"listen"`
+	TLS           *ServerTLS    `yaml:"tls"`
+	Workers       int           `yaml:"workers"`
+	FastPath      string        `yaml:"fast_path"`
+	KernelRelay   bool          `yaml:"kernel_relay"`
+	Policy        string        `yaml:"policy"`
+	ShutdownGrace time.Duration `yaml:"shutdown_grace"`
+	Admin         Admin         `yaml:"admin"`
+	Log           Log           `yaml:"log"`
 
-	Endpoints        []Endpoint
-	EndpointDefaults EndpointOptions
-	Discovery        discovery.Config
-	Probes           Probes
+	Endpoints        []Endpoint      `yaml:"endpoints"`
+	EndpointDefaults EndpointOptions `yaml:"endpoint_defaults"`
+	Discovery        Discovery       `yaml:"discovery"`
+	Probes           Probes          `yaml:"probes"`
 
-	Models    map[string]Model
-	Tokenizer Tokenizer
-	Aliases   map[string]Alias
+	Models    map[string]Model `yaml:"models"`
+	Tokenizer Tokenizer        `yaml:"tokenizer"`
+	Aliases   map[string]Alias `yaml:"aliases"`
 
-	Pools       map[string]Pool
-	Rules       []Rule
-	ExtraRoutes []string
-	Scheduler   Scheduler
-	Queue       Queue
+	Pools       map[string]Pool `yaml:"pools"`
+	Rules       []Rule          `yaml:"rules"`
+	ExtraRoutes []string        `yaml:"extra_routes"`
+	Scheduler   Scheduler       `yaml:"scheduler"`
+	Queue       Queue           `yaml:"queue"`
 
-	Clients  Clients
-	Limits   edge.Limits
-	Timeouts proxy.Timeouts
-	Retries  proxy.Retries
-	Breaker  breaker.Options
-	Learning proxy.Learning
+	Clients  Clients  `yaml:"clients"`
+	Limits   Limits   `yaml:"limits"`
+	Timeouts Timeouts `yaml:"timeouts"`
+	Retries  Retries  `yaml:"retries"`
+	Breaker  Breaker  `yaml:"breaker"`
+	Learning Learning `yaml:"learning"`
 }
 
 // ServerTLS is a listener's certificate.
-type ServerTLS struct{ CertFile, KeyFile Path }
+type ServerTLS struct {
+	CertFile Path `yaml:"cert_file"`
+	KeyFile  Path `yaml:"key_file"`
+}
 
 // Admin is the admin listener.
 type Admin struct {
-	Listen string
-	Token  *Secret
-	TLS    *ServerTLS
+	Listen string     `yaml:"listen"`
+	Token  *Secret    `yaml:"token"`
+	TLS    *ServerTLS `yaml:"tls"`
 }
 
 // Log says what is logged, and where the access log goes.
 type Log struct {
-	Level, Format string
+	Level  string `yaml:"level"`
+	Format string `yaml:"format"`
 	// AccessFile is a path, or Stdout.
-	AccessFile Path
+	AccessFile Path `yaml:"access_file"`
 }
 
 // Stdout, in the place of a file to write, is standard output.
@@ -71,32 +68,35 @@ const Stdout Path = "-"
 
 // Probes paces the questions to each engine.
 type Probes struct {
-	Interval, Timeout time.Duration
-	Failures          int
-	ModelsInterval    time.Duration
-	MetricsInterval   time.Duration
+	Interval        time.Duration `yaml:"interval"`
+	Timeout         time.Duration `yaml:"timeout"`
+	Failures        int           `yaml:"failures"`
+	ModelsInterval  time.Duration `yaml:"models_interval"`
+	MetricsInterval time.Duration `yaml:"metrics_interval"`
 }
 
 // Model holds one model's tokenizer settings.
 type Model struct {
-	Tokenizer                    Path
-	Asset, Revision, Fingerprint string
-	ChatTemplate                 Path
-	ContentFormat                string
-	ChatTemplateKwargs           map[string]any
-	Required                     bool
+	Tokenizer          Path           `yaml:"tokenizer"`
+	Asset              string         `yaml:"asset"`
+	Revision           string         `yaml:"revision"`
+	Fingerprint        string         `yaml:"fingerprint"`
+	ChatTemplate       Path           `yaml:"chat_template"`
+	ContentFormat      string         `yaml:"content_format"`
+	ChatTemplateKwargs map[string]any `yaml:"chat_template_kwargs"`
+	Required           bool           `yaml:"required"`
 }
 
 // Tokenizer holds the budgets that all models share.
 type Tokenizer struct {
-	AssetRoots  []Path
-	Budget      time.Duration
-	QueueBytes  int
-	Threads     int
-	CPUs        []int `yaml:"cpus"`
-	Nice        int
-	CacheBytes  int
-	RemoteCalls int
+	AssetRoots  []Path        `yaml:"asset_roots"`
+	Budget      time.Duration `yaml:"budget"`
+	QueueBytes  int           `yaml:"queue_bytes"`
+	Threads     int           `yaml:"threads"`
+	CPUs        []int         `yaml:"cpus"`
+	Nice        int           `yaml:"nice"`
+	CacheBytes  int           `yaml:"cache_bytes"`
+	RemoteCalls int           `yaml:"remote_calls"`
 }
 
 // Alias maps the models behind another name to their weights.
@@ -108,41 +108,95 @@ func (a *Alias) setShorthand(model string) error {
 }
 
 // Pool limits a named set of endpoints.
-type Pool struct{ MaxRequests int }
+type Pool struct {
+	MaxRequests int `yaml:"max_requests"`
+}
 
 // Rule sends the requests that meet its conditions to Pool, or rejects them with the message in Reject.
 type Rule struct {
-	Name                    string
-	Models                  []string
-	MinTokens, MaxTokens    int
-	Tools, Thinking, Stream *bool
-	Headers                 map[string]string
-	Pool, Reject            string
+	Name      string            `yaml:"name"`
+	Models    []string          `yaml:"models"`
+	MinTokens int               `yaml:"min_tokens"`
+	MaxTokens int               `yaml:"max_tokens"`
+	Tools     *bool             `yaml:"tools"`
+	Thinking  *bool             `yaml:"thinking"`
+	Stream    *bool             `yaml:"stream"`
+	Headers   map[string]string `yaml:"headers"`
+	Pool      string            `yaml:"pool"`
+	Reject    string            `yaml:"reject"`
 }
 
 // Scheduler tunes placement.
 type Scheduler struct {
-	MaxHold   time.Duration
-	Balancers int
+	MaxHold   time.Duration `yaml:"max_hold"`
+	Balancers int           `yaml:"balancers"`
 }
 
 // Queue bounds the requests that wait for room.
 type Queue struct {
-	Size      int
-	Timeout   time.Duration
-	NeverShed bool
+	Size      int           `yaml:"size"`
+	Timeout   time.Duration `yaml:"timeout"`
+	NeverShed bool          `yaml:"never_shed"`
 }
 
 // Clients says who may call, and what their headers mean.
 type Clients struct {
-	APIKeys                                     []ClientKeys
-	CORSOrigins                                 []string
-	HideRouting, AllowLongOutput                bool
-	SessionHeader, TenantHeader, PriorityHeader string
+	APIKeys         []ClientKeys `yaml:"api_keys"`
+	CORSOrigins     []string     `yaml:"cors_origins"`
+	HideRouting     bool         `yaml:"hide_routing"`
+	AllowLongOutput bool         `yaml:"allow_long_output"`
+	SessionHeader   string       `yaml:"session_header"`
+	TenantHeader    string       `yaml:"tenant_header"`
+	PriorityHeader  string       `yaml:"priority_header"`
 }
 
 // ClientKeys is a file of keys that share a tenant and a priority.
 type ClientKeys struct {
-	Secret
-	Tenant, Priority string
+	Secret   `yaml:",inline"`
+	Tenant   string `yaml:"tenant"`
+	Priority string `yaml:"priority"`
+}
+
+// Limits bounds what clients can make the daemon hold, and for how long.
+type Limits struct {
+	BodyBytes     int           `yaml:"body_bytes"`
+	BufferedBytes int           `yaml:"buffered_bytes"`
+	Connections   int           `yaml:"connections"`
+	HeadTimeout   time.Duration `yaml:"head_timeout"`
+	BodyTimeout   time.Duration `yaml:"body_timeout"`
+	IdleTimeout   time.Duration `yaml:"idle_timeout"`
+	WriteTimeout  time.Duration `yaml:"write_timeout"`
+}
+
+// Timeouts bounds each wait for an engine.
+type Timeouts struct {
+	Connect    time.Duration `yaml:"connect"`
+	FirstByte  time.Duration `yaml:"first_byte"`
+	Idle       time.Duration `yaml:"idle"`
+	Stall      time.Duration `yaml:"stall"`
+	StreamHead time.Duration `yaml:"stream_head"`
+	Heartbeat  time.Duration `yaml:"heartbeat"`
+	KeepAlive  time.Duration `yaml:"keep_alive"`
+}
+
+// Retries says which failed requests go to another endpoint, and how many may.
+type Retries struct {
+	Attempts int     `yaml:"attempts"`
+	Statuses []int   `yaml:"statuses"`
+	Ratio    float64 `yaml:"ratio"`
+	Burst    int     `yaml:"burst"`
+}
+
+// Breaker says when a failing endpoint is ejected, and how it comes back.
+type Breaker struct {
+	Failures    int           `yaml:"failures"`
+	Cooldown    time.Duration `yaml:"cooldown"`
+	MaxCooldown time.Duration `yaml:"max_cooldown"`
+	SlowStart   time.Duration `yaml:"slow_start"`
+}
+
+// Learning says when an endpoint is judged not to serve a route, and for how long.
+type Learning struct {
+	Failures int           `yaml:"failures"`
+	Expiry   time.Duration `yaml:"expiry"`
 }

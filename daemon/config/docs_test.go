@@ -67,15 +67,15 @@ func TestReferenceHasExactlyTheKeys(t *testing.T) {
 	}
 }
 
-// effective fills in the defaults that the parts export.
-func effective(c *Config) *Config {
-	settings := c.ProxySettings().WithDefaults()
-	c.Timeouts, c.Retries, c.Learning, c.Limits = settings.Timeouts, settings.Retries, settings.Learning, c.Limits.WithDefaults()
+// effective is what the parts get, with the defaults that they export filled in.
+func effective(c *Config) []any {
+	settings, limits := c.ProxySettings().WithDefaults(), c.EdgeLimits().WithDefaults()
+	c.Timeouts, c.Retries, c.Learning, c.Limits = Timeouts{}, Retries{}, Learning{}, Limits{}
 	c.Scheduler.MaxHold = cmp.Or(c.Scheduler.MaxHold, scheduler.DefaultMaxHold)
 	c.Queue.Size, c.Queue.Timeout = cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)
 	c.Tokenizer.Budget = cmp.Or(c.Tokenizer.Budget, tokenpool.DefaultBudget)
 	c.Tokenizer.QueueBytes = cmp.Or(c.Tokenizer.QueueBytes, tokenpool.DefaultQueueBytes)
-	return c
+	return []any{c, settings, limits}
 }
 
 func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {

@@ -15,14 +15,13 @@ import (
 	"warmpath/daemon/certs"
 	"warmpath/daemon/fleet/probe"
 	"warmpath/l7/openai"
-	"warmpath/l7/proxy"
 	"warmpath/l7/upstream"
 )
 
 // Endpoint is one engine. After Load its URL is canonical, and its options include the defaults.
 type Endpoint struct {
-	URL string
-	EndpointOptions
+	URL             string `yaml:"url"`
+	EndpointOptions `yaml:",inline"`
 }
 
 func (e *Endpoint) setShorthand(url string) error {
@@ -32,29 +31,31 @@ func (e *Endpoint) setShorthand(url string) error {
 
 // EndpointOptions is what the operator can say about an engine.
 type EndpointOptions struct {
-	Pool          []string
-	Role          string
-	Protocol      string
-	BootstrapPort int
-	MaxRequests   int
+	Pool          []string `yaml:"pool"`
+	Role          string   `yaml:"role"`
+	Protocol      string   `yaml:"protocol"`
+	BootstrapPort int      `yaml:"bootstrap_port"`
+	MaxRequests   int      `yaml:"max_requests"`
 
 	// These three replace what the engine says of itself.
-	Models      []string
-	CacheTokens int
-	Ranks       int
+	Models      []string `yaml:"models"`
+	CacheTokens int      `yaml:"cache_tokens"`
+	Ranks       int      `yaml:"ranks"`
 
-	HealthPath string
-	APIKey     *Secret
-	TLS        *ClientTLS
-	KVEvents   *KVEvents
-	Routes     map[string]Route
+	HealthPath string           `yaml:"health_path"`
+	APIKey     *Secret          `yaml:"api_key"`
+	TLS        *ClientTLS       `yaml:"tls"`
+	KVEvents   *KVEvents        `yaml:"kv_events"`
+	Routes     map[string]Route `yaml:"routes"`
 }
 
 // ClientTLS says how to trust an engine, and how to prove oneself to it.
 type ClientTLS struct {
-	CAFile, CertFile, KeyFile Path
-	ServerName                string
-	InsecureSkipVerify        bool
+	CAFile             Path   `yaml:"ca_file"`
+	CertFile           Path   `yaml:"cert_file"`
+	KeyFile            Path   `yaml:"key_file"`
+	ServerName         string `yaml:"server_name"`
+	InsecureSkipVerify bool   `yaml:"insecure_skip_verify"`
 }
 
 // Config returns the TLS configuration for an engine on that host. t may be nil.
@@ -76,8 +77,8 @@ func (t *ServerTLS) Config(logger *slog.Logger) (*tls.Config, error) {
 
 // Route declares whether an engine serves a route.
 type Route struct {
-	Serves bool
-	Reason string
+	Serves bool   `yaml:"serves"`
+	Reason string `yaml:"reason"`
 }
 
 func (r *Route) setShorthand(text string) (err error) {
@@ -157,7 +158,7 @@ func (v *validator) endpointOptions(key string, o *EndpointOptions) {
 	}
 	v.check(key+".role", CheckPlace("", o.Role))
 	if o.Protocol != "" {
-		v.check(key+".protocol", oneOf(o.Protocol, string(proxy.ProtocolNIXL), string(proxy.ProtocolSGLang)))
+		v.check(key+".protocol", oneOf(o.Protocol, protocolNIXL, protocolSGLang))
 	}
 	v.atMost(key+".bootstrap_port", o.BootstrapPort, 65535)
 	v.atMost(key+".ranks", o.Ranks, probe.MaxRanks)

@@ -10,7 +10,10 @@ import (
 // KVEvents says where an engine publishes its cache events. An address to connect to may leave out
 // its host, as in tcp://:5557, and then means the engine's.
 type KVEvents struct {
-	Connect, Bind, Replay, Topic string
+	Connect string `yaml:"connect"`
+	Bind    string `yaml:"bind"`
+	Replay  string `yaml:"replay"`
+	Topic   string `yaml:"topic"`
 }
 
 func (k *KVEvents) setShorthand(address string) error {

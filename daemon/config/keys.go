@@ -5,7 +5,6 @@ import (
 	"reflect"
 	"slices"
 	"strings"
-	"unicode"
 
 	"github.com/agnivade/levenshtein"
 )
@@ -17,34 +16,15 @@ type field struct {
 	typ   reflect.Type
 }
 
-// fieldsOf lists a section's keys. A key is the field's yaml tag or else its name in snake case,
-// which lets the option structs of other packages serve as sections. Embedded structs are inline.
+// fieldsOf lists a section's keys, which are its fields' yaml tags. Embedded structs are inline.
 func fieldsOf(t reflect.Type) []field {
 	var fields []field
 	for _, f := range reflect.VisibleFields(t) {
-		key, _, _ := strings.Cut(f.Tag.Get("yaml"), ",")
-		if f.Anonymous || !f.IsExported() || key == "-" {
-			continue
+		if key, _, _ := strings.Cut(f.Tag.Get("yaml"), ","); key != "" {
+			fields = append(fields, field{key, f.Index, f.Type})
 		}
-		if key == "" {
-			key = snakeCase(f.Name)
-		}
-		fields = append(fields, field{key, f.Index, f.Type})
 	}
 	return fields
-}
-
-func snakeCase(name string) string {
-	var key strings.Builder
-	for i, c := range name {
-		startsWord := i > 0 && unicode.IsUpper(c) &&
-			(unicode.IsLower(rune(name[i-1])) || i+1 < len(name) && unicode.IsLower(rune(name[i+1])))
-		if startsWord {
-			key.WriteByte('_')
-		}
-		key.WriteRune(unicode.ToLower(c))
-	}
-	return key.String()
 }
 
 // schemaKeys lists every key below t, sections included, as in endpoints[].url and models.NAME.required.

@@ -86,14 +86,6 @@ func decode(text string, r *report) *Config {
 	}
 	d := decoder{report: r, dir: filepath.Dir(r.file)}
 	d.decode(root, reflect.ValueOf(c).Elem(), "", "")
-	for i, file := range c.Discovery.Files {
-		c.Discovery.Files[i].Path = d.resolve(file.Path)
-	}
-	if etcd := c.Discovery.Etcd; etcd != nil {
-		for _, path := range []*string{&etcd.PasswordFile, &etcd.CAFile, &etcd.CertFile, &etcd.KeyFile} {
-			*path = d.resolve(*path)
-		}
-	}
 	return c
 }
 

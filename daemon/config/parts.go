@@ -5,9 +5,18 @@ import (
 	"maps"
 	"slices"
 
+	"warmpath/guards/breaker"
+	"warmpath/l7/edge"
 	"warmpath/l7/proxy"
 	"warmpath/scheduler"
 	"warmpath/scheduler/rules"
+)
+
+// The proxy's names for values that the file can spell.
+const (
+	defaultPool    = proxy.DefaultPool
+	protocolNIXL   = string(proxy.ProtocolNIXL)
+	protocolSGLang = string(proxy.ProtocolSGLang)
 )
 
 // ProxySettings is the proxy's share of the configuration.
@@ -20,10 +29,17 @@ func (c *Config) ProxySettings() proxy.Settings {
 		TenantHeader:    c.Clients.TenantHeader,
 		PriorityHeader:  c.Clients.PriorityHeader,
 		Aliases:         map[string]rules.Alias{},
-		Timeouts:        c.Timeouts,
-		Retries:         c.Retries,
-		Breaker:         c.Breaker,
-		Learning:        c.Learning,
+		Timeouts: proxy.Timeouts{
+			Connect: c.Timeouts.Connect, FirstByte: c.Timeouts.FirstByte, Idle: c.Timeouts.Idle, Stall: c.Timeouts.Stall,
+			StreamHead: c.Timeouts.StreamHead, Heartbeat: c.Timeouts.Heartbeat, KeepAlive: c.Timeouts.KeepAlive,
+		},
+		Retries: proxy.Retries{
+			Attempts: c.Retries.Attempts, Statuses: c.Retries.Statuses, Ratio: c.Retries.Ratio, Burst: c.Retries.Burst,
+		},
+		Breaker: breaker.Options{
+			Failures: c.Breaker.Failures, Cooldown: c.Breaker.Cooldown, MaxCooldown: c.Breaker.MaxCooldown, SlowStart: c.Breaker.SlowStart,
+		},
+		Learning: proxy.Learning{Failures: c.Learning.Failures, Expiry: c.Learning.Expiry},
 	}
 	for _, keys := range c.Clients.APIKeys {
 		for _, secret := range *keys.values {
@@ -43,11 +59,20 @@ func (c *Config) ProxySettings() proxy.Settings {
 		})
 	}
 	for _, text := range c.ExtraRoutes {
-		if route, err := parseExtraRoute(text); err == nil {
-			s.ExtraRoutes = append(s.ExtraRoutes, route)
+		if method, path, err := parseExtraRoute(text); err == nil {
+			s.ExtraRoutes = append(s.ExtraRoutes, proxy.ExtraRoute{Method: method, Path: path})
 		}
 	}
 	return s
+}
+
+// EdgeLimits is the client listener's share of the configuration.
+func (c *Config) EdgeLimits() edge.Limits {
+	l := c.Limits
+	return edge.Limits{
+		BodyBytes: l.BodyBytes, BufferedBytes: l.BufferedBytes, Connections: l.Connections,
+		HeadTimeout: l.HeadTimeout, BodyTimeout: l.BodyTimeout, IdleTimeout: l.IdleTimeout, WriteTimeout: l.WriteTimeout,
+	}
 }
 
 // SchedulerOptions is the scheduler's share of the configuration.

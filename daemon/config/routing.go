@@ -7,8 +7,6 @@ import (
 	"net/http"
 	"slices"
 	"strings"
-
-	"warmpath/l7/proxy"
 )
 
 func (v *validator) routing(c *Config) {
@@ -42,7 +40,7 @@ func (v *validator) routing(c *Config) {
 		v.check("pools."+name, CheckPlace(name, ""))
 	}
 	for i, text := range c.ExtraRoutes {
-		_, err := parseExtraRoute(text)
+		_, _, err := parseExtraRoute(text)
 		v.check(index("extra_routes", i), err)
 	}
 }
@@ -68,7 +66,7 @@ func (c *Config) checkAlias(name string) error {
 
 // poolNames lists the pools that the file declares or puts endpoints in.
 func (c *Config) poolNames() []string {
-	names := append(slices.Collect(maps.Keys(c.Pools)), proxy.DefaultPool)
+	names := append(slices.Collect(maps.Keys(c.Pools)), defaultPool)
 	names = append(names, c.EndpointDefaults.Pool...)
 	for _, e := range c.Endpoints {
 		names = append(names, e.Pool...)
@@ -95,14 +93,14 @@ func (r *Rule) check() error {
 	return nil
 }
 
-func parseExtraRoute(text string) (proxy.ExtraRoute, error) {
+func parseExtraRoute(text string) (method, path string, err error) {
 	words := strings.Fields(text)
 	if len(words) != 2 {
-		return proxy.ExtraRoute{}, fmt.Errorf("%q is not a method and a path, such as GET /tokenizer_info", text)
+		return "", "", fmt.Errorf("%q is not a method and a path, such as GET /tokenizer_info", text)
 	}
-	route := proxy.ExtraRoute{Method: strings.ToUpper(words[0]), Path: words[1]}
-	if err := oneOf(route.Method, http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete); err != nil {
-		return route, err
+	method, path = strings.ToUpper(words[0]), words[1]
+	if err := oneOf(method, http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete); err != nil {
+		return "", "", err
 	}
-	return route, checkPath(route.Path)
+	return method, path, checkPath(path)
 }

@@ -15,9 +15,9 @@ const maxFileBytes = 4 << 20
 
 // Secret says where keys are kept: one a line, with blank lines and # comments allowed.
 type Secret struct {
-	File Path
+	File Path `yaml:"file"`
 	// Credential is a name from the unit's LoadCredential=.
-	Credential string
+	Credential string `yaml:"credential"`
 
 	// values is behind a pointer so that printing a Config shows no key.
 	values *[]string

@@ -27,7 +27,7 @@ type validator struct {
 func (v *validator) validate(c *Config) {
 	v.process(c)
 	v.endpoints(c)
-	v.discovery(c)
+	v.discovery(c.Discovery.Sources())
 	v.models(c)
 	v.routing(c)
 	v.clients(&c.Clients)
@@ -100,21 +100,6 @@ func checkListen(address string) error {
 	return nil
 }
 
-func (v *validator) discovery(c *Config) {
-	for i, file := range c.Discovery.Files {
-		v.check(index("discovery.files", i), file.Validate())
-	}
-	for i, dns := range c.Discovery.DNS {
-		v.check(index("discovery.dns", i), dns.Validate())
-	}
-	if etcd := c.Discovery.Etcd; etcd != nil && v.check("discovery.etcd", etcd.Validate()) {
-		for i, own := range etcd.Register {
-			_, err := NormalizeURL(own.URL)
-			v.check(index("discovery.etcd.register", i), err)
-		}
-	}
-}
-
 func (v *validator) clients(c *Clients) {
 	v.filled("clients.api_keys", len(c.APIKeys) == 0)
 	owners := map[string]int{}
@@ -158,7 +143,7 @@ func checkHeader(name string) error {
 }
 
 func (v *validator) limits(c *Config) {
-	if limits := c.Limits.WithDefaults(); limits.BufferedBytes < limits.BodyBytes {
+	if limits := c.EdgeLimits().WithDefaults(); limits.BufferedBytes < limits.BodyBytes {
 		v.addf("limits.buffered_bytes", "is below limits.body_bytes, so the largest body could never be read; raise it")
 	}
 	for i, status := range c.Retries.Statuses {

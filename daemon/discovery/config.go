@@ -9,59 +9,56 @@ import (
 	"time"
 )
 
-// Config is the discovery section of the configuration file.
+// Config lists the sources to watch.
 type Config struct {
-	Files []File `yaml:"files"`
-	DNS   []DNS  `yaml:"dns"`
-	Etcd  *Etcd  `yaml:"etcd"`
+	Files []File
+	DNS   []DNS
+	Etcd  *Etcd
 }
 
 // File is a watched list of endpoints, one a line: URL [pool=NAME] [role=ROLE].
 type File struct {
-	Path string `yaml:"path"`
+	Path string
 	// Interval is how often the file is read. The default is one second.
-	Interval time.Duration `yaml:"interval"`
+	Interval time.Duration
 }
 
 // DNS is a name whose records are endpoints.
 type DNS struct {
-	Name string `yaml:"name"`
+	Name string
 	// Type is A, which takes AAAA records too, or SRV. The default is SRV for a name that starts with "_".
-	Type string `yaml:"type"`
+	Type string
 	// Port is required for A records.
-	Port int `yaml:"port"`
+	Port int
 	// Scheme is http, the default, or https.
-	Scheme string `yaml:"scheme"`
+	Scheme string
 	// Server is the IP address, with an optional port, to ask instead of the system's resolver.
-	Server string `yaml:"server"`
+	Server string
 	// Interval is how often the name is looked up. The default is ten seconds.
-	Interval time.Duration `yaml:"interval"`
-	Pool     string        `yaml:"pool"`
-	Role     string        `yaml:"role"`
+	Interval time.Duration
+	Pool     string
+	Role     string
 }
 
 // Etcd is a cluster through which balancers share endpoints and drains.
 type Etcd struct {
 	// Endpoints are the client URLs of etcd's members.
-	Endpoints []string `yaml:"endpoints"`
+	Endpoints []string
 	// Prefix keeps fleets apart. The default is /warmpath.
-	Prefix string `yaml:"prefix"`
+	Prefix string
 	// LeaseTTL is how long this node's records outlive it. The default is 15 seconds.
-	LeaseTTL time.Duration `yaml:"lease_ttl"`
+	LeaseTTL time.Duration
 	// Register lists this node's engines, by URLs that the other nodes can reach.
-	Register []Endpoint `yaml:"register"`
+	Register []Endpoint
 
-	Username     string `yaml:"username"`
-	PasswordFile string `yaml:"password_file"`
-	CAFile       string `yaml:"ca_file"`
-	CertFile     string `yaml:"cert_file"`
-	KeyFile      string `yaml:"key_file"`
+	Username     string
+	PasswordFile string
+	CAFile       string
+	CertFile     string
+	KeyFile      string
 }
 
 const minInterval = 10 * time.Millisecond
-
-// Empty reports whether the section names no source.
-func (c Config) Empty() bool { return len(c.Files) == 0 && len(c.DNS) == 0 && c.Etcd == nil }
 
 // Validate reports every mistake that shows without reading a file or asking a server.
 func (c Config) Validate() error {

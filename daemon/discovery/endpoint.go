@@ -15,11 +15,11 @@ const (
 
 // Endpoint is an engine that a source names.
 type Endpoint struct {
-	URL  string `yaml:"url" json:"url"`
-	Pool string `yaml:"pool" json:"pool,omitempty"`
-	Role string `yaml:"role" json:"role,omitempty"`
+	URL  string `json:"url"`
+	Pool string `json:"pool,omitempty"`
+	Role string `json:"role,omitempty"`
 	// Source is file, dns or etcd, in a View.
-	Source string `yaml:"-" json:"-"`
+	Source string `json:"-"`
 }
 
 // normalizer gives a URL's canonical spelling, or says why it isn't an endpoint's.
