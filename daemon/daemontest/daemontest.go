@@ -18,10 +18,11 @@ import (
 	"warmpath/daemon"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/config"
+	"warmpath/guards/polltest"
 )
 
 // Patience is how long helpers wait for something that should happen. It allows for a loaded machine.
-const Patience = 30 * time.Second
+const Patience = polltest.Patience
 
 // Options describe a daemon. Both listeners are on loopback, on ports that the kernel picks.
 type Options struct {
@@ -41,7 +42,7 @@ type Options struct {
 	AdminToken string
 	// NoWait skips the wait for every endpoint to be healthy or drained.
 	NoWait bool
-	// Program, if set, is a warmpath binary to run as a process. See Build.
+	// Program, if set, is a warmpath binary to run as a process. See Build. Its YAML may have a listen key.
 	Program string
 }
 
@@ -52,6 +53,8 @@ type Daemon struct {
 	Addr, AdminAddr string
 	// Dir holds ConfigFile and the Files.
 	Dir, ConfigFile string
+	// StateDir is that of the Options.
+	StateDir string
 	// Client is what the helpers use for URL and AdminURL.
 	Client *http.Client
 	Admin  *api.Client
@@ -59,6 +62,7 @@ type Daemon struct {
 	t       testing.TB
 	opts    Options
 	logFile string
+	log     *os.File
 	inside  *daemon.Daemon
 	process *process
 	// shutdown begins a graceful stop, and done is closed when it is over.
@@ -92,7 +96,7 @@ func Start(t testing.TB, opts Options) *Daemon {
 func TryStart(t testing.TB, opts Options) (*Daemon, error) {
 	t.Helper()
 	transport := &http.Transport{MaxIdleConnsPerHost: 256, DisableCompression: true}
-	d := &Daemon{t: t, opts: opts, Dir: t.TempDir(), Client: &http.Client{Transport: transport}, done: make(chan struct{})}
+	d := &Daemon{t: t, opts: opts, Dir: t.TempDir(), StateDir: opts.StateDir, Client: &http.Client{Transport: transport}}
 	d.ConfigFile, d.logFile = filepath.Join(d.Dir, "warmpath.yaml"), filepath.Join(d.Dir, "warmpath.log")
 	d.WriteConfig(opts.YAML)
 	for name, content := range opts.Files {
@@ -108,22 +112,44 @@ func TryStart(t testing.TB, opts Options) (*Daemon, error) {
 			t.Logf("the end of the daemon's log:\n%s", text[max(len(text)-8<<10, 0):])
 		}
 	})
-	start := d.startInside
+	d.log = log
 	if opts.Program != "" {
-		start = d.startProcess
+		d.Install(opts.Program)
 	}
-	if err := start(log); err != nil {
+	if err := d.start(); err != nil {
 		return nil, err
-	}
-	t.Cleanup(d.Stop)
-	d.URL, d.AdminURL = "http://"+d.Addr, "http://"+d.AdminAddr
-	if d.Admin, err = api.NewClient(d.AdminAddr, opts.AdminToken); err != nil {
-		return nil, err
-	}
-	if !opts.NoWait {
-		d.WaitHealthy()
 	}
 	return d, nil
+}
+
+// Restart stops the daemon if it runs, and starts it again with the same files, on new ports.
+func (d *Daemon) Restart() {
+	d.t.Helper()
+	d.Stop()
+	if err := d.start(); err != nil {
+		d.t.Fatalf("restart the daemon: %v", err)
+	}
+}
+
+func (d *Daemon) start() error {
+	d.t.Helper()
+	start := d.startInside
+	if d.opts.Program != "" {
+		start = d.startProcess
+	}
+	d.done = make(chan struct{})
+	err := start(d.log)
+	if err != nil {
+		return err
+	}
+	d.stopping, d.finished = sync.Once{}, sync.Once{}
+	d.t.Cleanup(d.Stop)
+	d.URL, d.AdminURL = "http://"+d.Addr, "http://"+d.AdminAddr
+	d.Admin, err = api.NewClient(d.AdminAddr, d.opts.AdminToken)
+	if err == nil && !d.opts.NoWait {
+		d.WaitHealthy()
+	}
+	return err
 }
 
 const anyPort = "127.0.0.1:0"
@@ -163,7 +189,7 @@ func (d *Daemon) Stop() {
 	d.t.Helper()
 	d.finished.Do(func() {
 		d.stopping.Do(func() {
-			if !poll(d.idle) {
+			if !polltest.Within(Patience, d.idle) {
 				d.t.Errorf("load is still held at the end: %s", d.Get("/api/status").Body)
 			}
 			d.shutdown()
@@ -225,16 +251,5 @@ func (d *Daemon) Log() string {
 // Eventually waits for a condition, and fails the test if it doesn't come. what completes "waiting for".
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
-	if !poll(condition) {
-		t.Fatalf("gave up waiting for %s", what)
-	}
-}
-
-func poll(condition func() bool) bool {
-	for start := time.Now(); !condition(); time.Sleep(min(5*time.Millisecond+time.Since(start)/10, 200*time.Millisecond)) {
-		if time.Since(start) > Patience {
-			return false
-		}
-	}
-	return true
+	polltest.Eventually(t, what, condition)
 }

@@ -7,6 +7,8 @@ import (
 	"strings"
 	"sync"
 	"testing"
+
+	"warmpath/guards/polltest"
 )
 
 // leakCheck looks for leftover goroutines whenever no daemon runs in the process, so that tests
@@ -33,7 +35,7 @@ func (l *leakCheck) leave(t testing.TB) {
 	if l.running--; l.running > 0 || l.failed {
 		return
 	}
-	if l.failed = !poll(func() bool { return len(daemonGoroutines()) == 0 }); l.failed {
+	if l.failed = !polltest.Within(Patience, func() bool { return len(daemonGoroutines()) == 0 }); l.failed {
 		t.Errorf("goroutines outlived the daemon:\n%s", strings.Join(daemonGoroutines(), "\n\n"))
 	}
 }

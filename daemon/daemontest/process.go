@@ -5,35 +5,15 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"regexp"
-	"runtime/debug"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
-	"testing"
 
 	"golang.org/x/sys/unix"
-)
 
-// Build returns the path of a warmpath binary: $WARMPATH_BIN, or else one built for this test.
-func Build(t testing.TB) string {
-	t.Helper()
-	if path := os.Getenv("WARMPATH_BIN"); path != "" {
-		return path
-	}
-	path := filepath.Join(t.TempDir(), "warmpath")
-	args := []string{"build", "-ldflags=-s -w", "-o", path}
-	// Built as the test was, its packages are already in the cache.
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		args = append(args, "-race")
-	}
-	if output, err := exec.Command("go", append(args, "warmpath/daemon/cmd/warmpath")...).CombinedOutput(); err != nil {
-		t.Fatalf("build warmpath: %v\n%s", err, output)
-	}
-	return path
-}
+	"warmpath/guards/polltest"
+)
 
 // process is the first of a line of daemons, each the successor of the one before.
 type process struct {
@@ -43,17 +23,25 @@ type process struct {
 	killed bool
 }
 
-var servingLine = regexp.MustCompile(`serving\W+listen\W+([\d.:]+)\W+admin\W+([\d.:]+)\W+pid\W+(\d+)`)
+var (
+	servingLine = regexp.MustCompile(`serving\W+listen\W+([\d.:]+)\W+admin\W+([\d.:]+)\W+pid\W+(\d+)`)
+	listenKey   = regexp.MustCompile(`(?m)^listen:`)
+)
 
 func (d *Daemon) startProcess(log *os.File) error {
-	args := []string{"serve", "--config", d.ConfigFile, "--listen", anyPort, "--admin-listen", anyPort, "--fast-path", d.opts.FastPath}
+	args := []string{"serve", "--config", d.ConfigFile, "--admin-listen", anyPort, "--fast-path", d.opts.FastPath}
+	if !listenKey.MatchString(d.opts.YAML) {
+		args = append(args, "--listen", anyPort)
+	}
 	for _, url := range d.opts.Endpoints {
 		args = append(args, "--endpoint", url)
 	}
 	for model, dir := range d.opts.Tokenizers {
 		args = append(args, "--tokenizer", model+"="+dir)
 	}
-	p := &process{command: exec.Command(d.opts.Program, args...)}
+	earlier := len(d.Log())
+	p := &process{command: exec.Command(d.executable(), args...)}
+	p.command.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	p.command.Stdout, p.command.Stderr = log, log
 	p.command.Env = []string{"STATE_DIRECTORY=" + d.opts.StateDir, "PATH=" + os.Getenv("PATH"), "GORACE=atexit_sleep_ms=0"}
 	for name, value := range d.opts.Env {
@@ -67,8 +55,8 @@ func (d *Daemon) startProcess(log *os.File) error {
 		defer close(d.done)
 		p.err = p.command.Wait()
 	}()
-	poll(func() bool { return d.exited() || servingLine.MatchString(d.Log()) })
-	match := servingLine.FindStringSubmatch(d.Log())
+	polltest.Within(Patience, func() bool { return d.exited() || servingLine.MatchString(d.Log()[earlier:]) })
+	match := servingLine.FindStringSubmatch(d.Log()[earlier:])
 	if match == nil {
 		_ = p.command.Process.Kill()
 		<-d.done
@@ -89,9 +77,23 @@ func (d *Daemon) exited() bool {
 
 // PID is the id of the process that serves now, which an upgrade changes. Done is about the first.
 func (d *Daemon) PID() int {
-	matches := servingLine.FindAllStringSubmatch(d.Log(), -1)
-	pid, _ := strconv.Atoi(matches[len(matches)-1][3])
-	return pid
+	pids := d.pids()
+	return pids[len(pids)-1]
+}
+
+// pids lists every process that has served, oldest first.
+func (d *Daemon) pids() (pids []int) {
+	for _, match := range servingLine.FindAllStringSubmatch(d.Log(), -1) {
+		pid, _ := strconv.Atoi(match[3])
+		pids = append(pids, pid)
+	}
+	return pids
+}
+
+// Running reports whether a process exists and is no zombie.
+func Running(pid int) bool {
+	stat, err := os.ReadFile(fmt.Sprintf("/proc/%d/stat", pid))
+	return err == nil && !strings.Contains(string(stat), ") Z ")
 }
 
 // alive reports whether pid is still one of this daemon's processes, and no stranger that got its id.
@@ -101,27 +103,34 @@ func (d *Daemon) alive(pid int) bool {
 }
 
 // Signal sends a signal to the process that serves now. It needs Options.Program.
-func (d *Daemon) Signal(signal syscall.Signal) {
+func (d *Daemon) Signal(signal syscall.Signal) { d.SignalProcess(d.PID(), signal) }
+
+// SignalProcess sends a signal to one of the daemon's processes, which may have been replaced since.
+func (d *Daemon) SignalProcess(pid int, signal syscall.Signal) {
 	if d.process == nil {
 		d.t.Fatal("only a daemon with Options.Program takes signals")
 	}
-	if pid := d.PID(); d.alive(pid) {
+	if signal == syscall.SIGKILL && pid == d.process.command.Process.Pid {
+		d.process.killed = true
+	}
+	if d.alive(pid) {
 		_ = unix.Kill(pid, signal)
 	}
 }
 
-// Kill ends the process as kill -9 does, and waits for that.
+// Kill ends the daemon's processes as kill -9 does, and waits for that.
 func (d *Daemon) Kill() {
 	d.stopping.Do(func() {})
-	d.Signal(syscall.SIGKILL)
-	d.process.killed = true
+	for _, pid := range d.pids() {
+		d.SignalProcess(pid, syscall.SIGKILL)
+	}
 	d.Stop()
 }
 
 func (p *process) finish(d *Daemon) {
 	d.t.Helper()
-	for _, match := range servingLine.FindAllStringSubmatch(d.Log(), -1) {
-		if pid, _ := strconv.Atoi(match[3]); !poll(func() bool { return !d.alive(pid) }) {
+	for _, pid := range d.pids() {
+		if !polltest.Within(Patience, func() bool { return !d.alive(pid) }) {
 			d.t.Errorf("process %d did not stop", pid)
 			_ = unix.Kill(pid, syscall.SIGKILL)
 		}
@@ -130,7 +139,7 @@ func (p *process) finish(d *Daemon) {
 	if p.err != nil && !p.killed {
 		d.t.Errorf("the daemon ended with %v", p.err)
 	}
-	if strings.Contains(d.Log(), "WARNING: DATA RACE") {
-		d.t.Errorf("the daemon had a data race:\n%s", d.Log())
+	if log := d.Log(); strings.Contains(log, "WARNING: DATA RACE") || strings.Contains(log, "\npanic: ") {
+		d.t.Errorf("the daemon raced or panicked:\n%s", log)
 	}
 }

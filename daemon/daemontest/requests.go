@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"warmpath/daemon/admin/api"
+	"warmpath/guards/polltest"
 )
 
 // Answer is a whole response.
@@ -151,8 +152,20 @@ func (d *Daemon) Endpoint(id string) api.Endpoint {
 // WaitState waits until an endpoint is in a state. The empty state is that of an absent one.
 func (d *Daemon) WaitState(id, state string) {
 	d.t.Helper()
-	if !poll(func() bool { return d.Endpoint(id).State == state }) {
+	if !polltest.Within(Patience, func() bool { return d.Endpoint(id).State == state }) {
 		d.t.Fatalf("gave up waiting for %s to be %q: %+v", id, state, d.Endpoint(id))
+	}
+}
+
+// WaitStates waits until the endpoints are exactly these, by URL, and in these states.
+func (d *Daemon) WaitStates(want map[string]string) {
+	d.t.Helper()
+	differs := func(e api.Endpoint) bool { return want[e.URL] != e.State }
+	if !polltest.Within(Patience, func() bool {
+		endpoints := d.Status().Endpoints
+		return len(endpoints) == len(want) && !slices.ContainsFunc(endpoints, differs)
+	}) {
+		d.t.Fatalf("gave up waiting for %v: %+v", want, d.Status().Endpoints)
 	}
 }
 
@@ -160,7 +173,7 @@ func (d *Daemon) WaitState(id, state string) {
 func (d *Daemon) WaitHealthy() {
 	d.t.Helper()
 	unwell := func(e api.Endpoint) bool { return e.State == api.StateStarting || e.State == api.StateUnhealthy }
-	if !poll(func() bool { return !slices.ContainsFunc(d.Status().Endpoints, unwell) }) {
+	if !polltest.Within(Patience, func() bool { return !slices.ContainsFunc(d.Status().Endpoints, unwell) }) {
 		d.t.Fatalf("gave up waiting for healthy endpoints: %+v", d.Status().Endpoints)
 	}
 }

@@ -75,21 +75,3 @@ func TestAccessLogTellsWhatBecameOfEachRequest(t *testing.T) {
 		t.Errorf("a stream that idled for a second after its first token: %v", lines["silent"])
 	}
 }
-
-func TestAccessLogIsOpenedAgainOnReload(t *testing.T) {
-	t.Parallel()
-	const yaml = "log: {access_file: access.log}"
-	d := front(t, yaml, startEngine(t, engine.Options{}).URL)
-	mustChat(t, d, say("before"))
-	accessLines(t, d, 1)
-	path := filepath.Join(d.Dir, "access.log")
-	if err := os.Rename(path, path+".1"); err != nil {
-		t.Fatal(err)
-	}
-	if err := d.Reload(yaml); err != nil {
-		t.Fatal(err)
-	}
-	if id := mustChat(t, d, say("after")).Header.Get("X-Request-Id"); accessLines(t, d, 1)[id] == nil {
-		t.Error("the new file lacks the new request")
-	}
-}

@@ -16,7 +16,7 @@ func TestReliabilityPageCitesTestsThatExist(t *testing.T) {
 		t.Fatal(err)
 	}
 	var sources strings.Builder
-	for _, pattern := range []string{"daemon/*_test.go", "daemon/*/*_test.go", "benchmarks/soak/*_test.go"} {
+	for _, pattern := range []string{"daemon/*/*_test.go", "benchmarks/soak/*_test.go"} {
 		paths, _ := fs.Glob(root, pattern)
 		for _, path := range paths {
 			source, _ := fs.ReadFile(root, path)

@@ -10,6 +10,7 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"sync"
 	"testing"
@@ -17,12 +18,14 @@ import (
 
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/daemontest"
+	"warmpath/guards/polltest"
 )
 
 type (
 	balancer = daemontest.Daemon
 	answer   = daemontest.Answer
 	chat     = daemontest.Chat
+	options  = daemontest.Options
 )
 
 const (
@@ -35,7 +38,19 @@ const (
 	rareProbes = "probes: {interval: 1h, timeout: 20s, models_interval: 1h, metrics_interval: 1h}\n"
 )
 
-var eventually = daemontest.Eventually
+var (
+	eventually = polltest.Eventually
+	hello      = chat{Turns: []string{"Hello"}, MaxTokens: 4}
+)
+
+func TestMain(m *testing.M) { daemontest.Main(m) }
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
 
 // ownAddress is a loopback address that nothing else uses, so that a stopped engine's port stays free.
 func ownAddress() string {
@@ -65,6 +80,13 @@ func urls(engines ...*engine.Server) []string {
 		list = append(list, e.URL)
 	}
 	return list
+}
+
+// startFleet starts n engines alike, and returns them with their URLs.
+func startFleet(t *testing.T, n int, opts engine.Options) ([]*engine.Server, []string) {
+	t.Helper()
+	engines := startEngines(t, n, opts)
+	return engines, urls(engines...)
 }
 
 // fronter starts a daemon with a configuration, in front of some URLs.
@@ -318,4 +340,62 @@ func readExactly(t *testing.T, body io.Reader, want string) {
 	if _, err := io.ReadFull(body, got); err != nil || string(got) != want {
 		t.Fatalf("read %q and %v, want %q", got, err, want)
 	}
+}
+
+// want fails the test unless the answer is whole, with that status and all those texts in its body.
+func want(t *testing.T, got daemontest.Answer, status int, texts ...string) daemontest.Answer {
+	t.Helper()
+	if got.Err != nil || got.Status != status || slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(got.Body, text) }) {
+		t.Fatalf("got %d %s (%v); want %d with %q", got.Status, got.Body, got.Err, status, texts)
+	}
+	return got
+}
+
+// unique is a chat that shares no prefix with that of another number.
+func unique(n int) chat {
+	return chat{Turns: []string{strings.Repeat(fmt.Sprintf("%d is the number. ", n), 200)}, MaxTokens: 4}
+}
+
+// holdStream opens a stream that s stops half way. finish lets it go on, and checks that it ends whole.
+// s must be the only engine that can take the request.
+func holdStream(t *testing.T, d *daemontest.Daemon, s *engine.Server, model string) (finish func()) {
+	t.Helper()
+	lift := s.Inject(engine.Fault{AfterTokens: 2, Stall: true, Count: 1})
+	request := chat{Model: model, Turns: []string{"Hold on"}, MaxTokens: 8, Stream: true}
+	response, err := d.Open(t.Context(), http.MethodPost, d.URL+daemontest.ChatPath, request.JSON()) //nolint:bodyclose // finish closes it.
+	if err != nil || response.Header.Get("X-Warmpath-Endpoint") != s.URL {
+		t.Fatalf("the stream did not start on %s: %+v, %v", s.URL, response, err)
+	}
+	return func() {
+		t.Helper()
+		lift()
+		if got := want(t, daemontest.Read(response, nil), http.StatusOK, "[DONE]").Text(); got != engine.Reply("Hold on", 8) {
+			t.Errorf("the held stream gave %q", got)
+		}
+	}
+}
+
+// keepBusy sends chats from a few clients until stop is called, and fails the test if one goes wrong.
+func keepBusy(t *testing.T, d *daemontest.Daemon) (stop func()) {
+	done := make(chan struct{})
+	var clients sync.WaitGroup
+	for client := range 3 {
+		clients.Go(func() {
+			for i := range 20_000 {
+				request := chat{Turns: []string{fmt.Sprint("Client ", client, " asks ", i)}, MaxTokens: 3, Stream: i%2 == 0}
+				if got := d.Chat(request); got.Err != nil || got.Text() != engine.Reply(request.Turns[0], 3) {
+					t.Errorf("under load: %+v", got)
+					return
+				}
+				select {
+				case <-done:
+					return
+				case <-time.After(2 * time.Millisecond):
+				}
+			}
+		})
+	}
+	stop = sync.OnceFunc(func() { close(done); clients.Wait() })
+	t.Cleanup(stop)
+	return stop
 }

@@ -339,5 +339,8 @@ func TestFailedConnectionIsRetriedElsewhere(t *testing.T) {
 		if d.Metric("warmpath_retries_total", `reason="connect"`) == 0 {
 			t.Error("no retry was counted")
 		}
+		if !slices.ContainsFunc(engines[1:], func(e *engine.Server) bool { return d.Endpoint(e.URL).Failures > 0 }) {
+			t.Error("no dead engine has a failure to its name")
+		}
 	})
 }

@@ -25,12 +25,12 @@ import (
 	"warmpath/assets/demo"
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/load"
-	"warmpath/daemon/opstest"
+	"warmpath/daemon/daemontest"
+	"warmpath/guards/polltest"
 )
 
-var builder opstest.Builder
-
-func TestMain(m *testing.M) { builder.Main(m) }
+// patience is long, because rates and alerts need several scrapes.
+const patience = 2 * time.Minute
 
 func read(t *testing.T, path string) string {
 	t.Helper()
@@ -42,7 +42,7 @@ func read(t *testing.T, path string) string {
 }
 
 func get(address string) string {
-	response, err := (&http.Client{Timeout: opstest.Patience}).Get(address)
+	response, err := (&http.Client{Timeout: patience}).Get(address)
 	if err != nil {
 		return err.Error()
 	}
@@ -54,7 +54,7 @@ func get(address string) string {
 // database is the URL of a real VictoriaMetrics that scrapes one balancer with the shipped configuration.
 type database string
 
-func startDatabase(t *testing.T, b *opstest.Balancer) database {
+func startDatabase(t *testing.T, b *daemontest.Daemon) database {
 	dir := t.TempDir()
 	config := strings.NewReplacer("127.0.0.1:9190", strings.TrimPrefix(b.AdminURL, "http://"), "10s", "1s").Replace(read(t, "scrape.yaml"))
 	if err := os.WriteFile(filepath.Join(dir, "scrape.yaml"), []byte(config), 0o600); err != nil {
@@ -87,15 +87,18 @@ func (db database) returnsData(query string) (bool, string) {
 
 func (db database) await(t *testing.T, want bool, queries ...string) {
 	t.Helper()
-	deadline := time.Now().Add(opstest.Patience)
+	deadline := time.Now().Add(patience)
 	for _, query := range queries {
-		for got, answer := db.returnsData(query); got != want; got, answer = db.returnsData(query) {
-			if time.Now().After(deadline) {
-				t.Errorf("%s\ngives %s", query, answer)
-				break
+		var got bool
+		var answer string
+		if !polltest.Within(time.Until(deadline), func() bool {
+			got, answer = db.returnsData(query)
+			if got != want {
+				get(string(db) + "/internal/force_flush")
 			}
-			time.Sleep(200 * time.Millisecond)
-			get(string(db) + "/internal/force_flush")
+			return got == want
+		}) {
+			t.Errorf("%s\ngives %s", query, answer)
 		}
 	}
 }
@@ -155,13 +158,14 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	if err := os.WriteFile(list, []byte(engines[2].URL), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	b := builder.Start(t, fmt.Sprintf("endpoints: ['%s', '%s']\ndiscovery: {files: [{path: '%s'}]}\nmodels: {demo: {tokenizer: '%s'}}", engines[0].URL, engines[1].URL, list, tokenizer))
+	config := fmt.Sprintf("probes: {}\nendpoints: ['%s', '%s']\ndiscovery: {files: [{path: '%s'}]}\nmodels: {demo: {tokenizer: '%s'}}", engines[0].URL, engines[1].URL, list, tokenizer)
+	b := daemontest.Start(t, daemontest.Options{Program: daemontest.Build(t), YAML: config, StateDir: t.TempDir()})
 	db := startDatabase(t, b)
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan load.Report)
 	go func() {
 		done <- load.Run(ctx, load.Options{
-			URL: b.URL, Model: "demo", Rate: 20, Duration: 3 * opstest.Patience, Timeout: opstest.Patience, MaxInflight: 16,
+			URL: b.URL, Model: "demo", Rate: 20, Duration: 3 * patience, Timeout: patience, MaxInflight: 16,
 			Conversations: 6, Turns: 5, SystemBytes: 512, TurnBytes: 512, OutputTokens: 4, Stream: true,
 		})
 	}()
@@ -183,9 +187,9 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	engines[0].Inject(engine.Fault{AfterTokens: 1, Cut: true, Count: 4})
 	engines[2].Inject(engine.Fault{Status: http.StatusInternalServerError})
 	os.Remove(list)
-	b.Configure("polcy: prefix")
+	b.WriteConfig("polcy: prefix")
 	b.Signal(syscall.SIGHUP)
-	opstest.Await(t, "the refusal", func() bool { return b.Status().ReloadError != "" })
+	polltest.Eventually(t, "the refusal", func() bool { return b.Status().ReloadError != "" })
 	b.Signal(syscall.SIGUSR2)
 	db.await(t, true, rules["WarmpathStreamsFail"], rules["WarmpathErrors"], rules["WarmpathDiscoveryFailing"], rules["WarmpathReloadRefused"], rules["WarmpathUpgradeFailed"])
 	b.Run("drain", engines[0].URL)

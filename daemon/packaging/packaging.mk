@@ -1,7 +1,7 @@
 # Installing, packaging, and the tests that need a service manager, etcd, VictoriaMetrics or a browser.
 
 PREFIX ?= /usr/local
-OPS_TESTS := ./daemon/discovery ./daemon/monitoring ./daemon/opstest ./daemon/packaging ./daemon/statuspage
+OPS_TESTS := ./daemon/discovery ./daemon/monitoring ./daemon/packaging ./daemon/statuspage
 
 .PHONY: install deb test-ops test-vm
 
@@ -23,6 +23,7 @@ test-ops: toolchain native
 	@$(call need,zsh,apt install zsh)
 	@$(call need,fish,apt install fish)
 	$(GO) test -race -tags ops -timeout 20m $(OPS_TESTS)
+	$(GO) test -race -tags ops -run '^TestThreeBalancersShareOneFleet$$' ./daemon/e2e
 
 test-vm: deb
 	@$(call need,qemu-system-x86_64,apt install qemu-system-x86)

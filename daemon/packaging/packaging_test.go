@@ -12,12 +12,10 @@ import (
 	"testing"
 
 	"warmpath/benchmarks/engine"
-	"warmpath/daemon/opstest"
+	"warmpath/daemon/daemontest"
 )
 
-var builder opstest.Builder
-
-func TestMain(m *testing.M) { builder.Main(m) }
+func TestMain(m *testing.M) { daemontest.Main(m) }
 
 func run(t *testing.T, environment []string, args ...string) string {
 	t.Helper()
@@ -31,7 +29,7 @@ func run(t *testing.T, environment []string, args ...string) string {
 }
 
 func install(t *testing.T, prefix string) string {
-	run(t, []string{"PREFIX=" + prefix, "DESTDIR=", "SYSCONFDIR="}, "sh", "install.sh", builder.Executable(t))
+	run(t, []string{"PREFIX=" + prefix, "DESTDIR=", "SYSCONFDIR="}, "sh", "install.sh", daemontest.Build(t))
 	return prefix
 }
 
@@ -67,7 +65,7 @@ func TestShippedConfigurationAndItsExamplesAreValid(t *testing.T) {
 
 func TestDebianPackage(t *testing.T) {
 	out := t.TempDir()
-	deb := strings.TrimSpace(run(t, nil, "sh", "deb.sh", builder.Executable(t), "v1.2.0-3-gabc", out))
+	deb := strings.TrimSpace(run(t, nil, "sh", "deb.sh", daemontest.Build(t), "v1.2.0-3-gabc", out))
 	control := run(t, nil, "dpkg-deb", "--field", deb)
 	if !strings.Contains(control, "Version: 1.2.0+3+gabc\n") || !strings.Contains(control, "libc6 (>=") {
 		t.Errorf("control:\n%s", control)
@@ -92,7 +90,7 @@ func TestDebianPackage(t *testing.T) {
 
 func TestCompletions(t *testing.T) {
 	prefix := install(t, t.TempDir())
-	b := builder.Start(t, "endpoints: ['"+engine.StartFor(t, engine.Options{}).URL+"']")
+	b := daemontest.Start(t, daemontest.Options{Endpoints: []string{engine.StartFor(t, engine.Options{}).URL}})
 	environment := []string{"PATH=" + prefix + "/bin:" + os.Getenv("PATH"), "WARMPATH_ADMIN=" + b.AdminURL, "HOME=" + t.TempDir(), "GORACE=atexit_sleep_ms=0", "SHARE=" + prefix + "/share"}
 	// Each prints what the shell would offer for the line in $LINE. zsh completes only at a terminal,
 	// so there the script's offers are caught on their way to it.

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"fmt"
@@ -36,7 +36,7 @@ func startEventFleet(t *testing.T, n int, opts engine.Options, replay string) ev
 	}
 	opts.Tokenize, opts.Events = demo.Tokenize(encoder), &publish.Options{Bind: "tcp://127.0.0.1:0", Replay: replay}
 	f, yaml := eventFleet{t: t}, "tokenizer: {budget: 20s}\nendpoints:\n"
-	f.engines, _ = startEngines(t, n, opts)
+	f.engines, _ = startFleet(t, n, opts)
 	for _, s := range f.engines {
 		events := "connect: " + s.Publisher(0).Bind
 		if replay != "" {
@@ -45,10 +45,10 @@ func startEventFleet(t *testing.T, n int, opts engine.Options, replay string) ev
 		yaml += fmt.Sprintf("  - {url: %q, kv_events: {%s}}\n", s.URL, events)
 	}
 	f.Daemon = daemontest.Start(t, options{YAML: yaml, Tokenizers: map[string]string{"demo": dir}})
-	daemontest.Eventually(t, "exact tokens", func() bool { return strings.Contains(f.explain(hello.JSON()).Body, `"exact":true`) })
+	eventually(t, "exact tokens", func() bool { return strings.Contains(f.explain(hello.JSON()).Body, `"exact":true`) })
 	for _, s := range f.engines {
 		for rank := range max(opts.Ranks, 1) {
-			daemontest.Eventually(t, "the subscription", func() bool { return s.Publisher(rank).Subscribers() > 0 })
+			eventually(t, "the subscription", func() bool { return s.Publisher(rank).Subscribers() > 0 })
 		}
 	}
 	return f
@@ -71,7 +71,7 @@ func (f eventFleet) credit(body string) scheduler.Candidate {
 
 func (f eventFleet) awaitExactCredit(body string) {
 	f.t.Helper()
-	daemontest.Eventually(f.t, "credit from events", func() bool {
+	eventually(f.t, "credit from events", func() bool {
 		best := f.credit(body)
 		return best.MatchedBy == "tokens" && best.MatchedTokens > 500
 	})
@@ -79,7 +79,7 @@ func (f eventFleet) awaitExactCredit(body string) {
 
 func (f eventFleet) awaitNoCredit(body string) {
 	f.t.Helper()
-	daemontest.Eventually(f.t, "the credit to go", func() bool { return f.credit(body).MatchedTokens == 0 })
+	eventually(f.t, "the credit to go", func() bool { return f.credit(body).MatchedTokens == 0 })
 }
 
 // behind sends a request straight to an engine, so that only its events can tell the daemon.
@@ -89,6 +89,7 @@ func (f eventFleet) behind(s *engine.Server, body string, header ...string) {
 }
 
 func TestEventsLeadToCachesThatTheDaemonNeverFilled(t *testing.T) {
+	t.Parallel()
 	f := startEventFleet(t, 2, engine.Options{Ranks: 2, Adapters: []string{"lora"}}, "tcp://127.0.0.1:0")
 	for i := range 8 {
 		s, rank, request := f.engines[i%2], i/2%2, unique(i)
@@ -109,6 +110,7 @@ func TestEventsLeadToCachesThatTheDaemonNeverFilled(t *testing.T) {
 }
 
 func TestEventsWithdrawCreditForWhatWasEvicted(t *testing.T) {
+	t.Parallel()
 	f := startEventFleet(t, 1, engine.Options{Timing: model.Config{CacheTokens: 8192}}, "")
 	want(t, f.Chat(unique(0)), http.StatusOK)
 	f.awaitExactCredit(unique(0).JSON())
@@ -120,6 +122,7 @@ func TestEventsWithdrawCreditForWhatWasEvicted(t *testing.T) {
 
 // The engine has no metrics here, and after Reboot keeps its sockets, so that only the events show the restart.
 func TestStaleIndexIsForgottenWhenEventsBeginAgain(t *testing.T) {
+	t.Parallel()
 	for _, replay := range []string{"", "tcp://127.0.0.1:0"} {
 		f := startEventFleet(t, 1, engine.Options{Unmounted: []string{"/metrics"}}, replay)
 		s := f.engines[0]
@@ -127,7 +130,7 @@ func TestStaleIndexIsForgottenWhenEventsBeginAgain(t *testing.T) {
 			if err := s.Restart(); err != nil {
 				t.Fatal(err)
 			}
-			daemontest.Eventually(t, "the new subscription", func() bool { return s.Publisher(0).Subscribers() > 0 })
+			eventually(t, "the new subscription", func() bool { return s.Publisher(0).Subscribers() > 0 })
 		}
 		for i, lose := range []func(){s.Reboot, restart} {
 			before, after := unique(i), unique(i+10)

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"fmt"
@@ -42,7 +42,7 @@ func TestConversationsStayWarmWhateverAilsTheTokenizer(t *testing.T) {
 			if err := test.damage(dir); err != nil {
 				t.Fatal(err)
 			}
-			_, urls := startEngines(t, 3, engine.Options{Unmounted: []string{"/tokenize"}})
+			_, urls := startFleet(t, 3, engine.Options{Unmounted: []string{"/tokenize"}})
 			d := daemontest.Start(t, options{Endpoints: urls, Tokenizers: map[string]string{"demo": dir}, YAML: test.yaml})
 			waitTokenizer(t, d, test.state)
 			const conversations = 4
@@ -104,7 +104,7 @@ func TestDeclaredCapabilitiesAreEnforcedBeforeTokenizing(t *testing.T) {
 	}
 
 	reload(t, d, use(open))
-	daemontest.Eventually(t, "a folder with no manifest to allow everything", func() bool {
+	eventually(t, "a folder with no manifest to allow everything", func() bool {
 		return post(tools+`,"enable_thinking":true`).Status == http.StatusOK
 	})
 }

@@ -1,4 +1,4 @@
-package schedtest
+package e2e
 
 import (
 	"context"
@@ -20,19 +20,6 @@ import (
 )
 
 var prompts = flag.Int("prompts", 800, "unique 32 KB prompts that TestIndexMemoryPlateaus sends")
-
-type (
-	options = daemontest.Options
-	chat    = daemontest.Chat
-)
-
-func startEngines(t *testing.T, n int, opts engine.Options) (engines []*engine.Server, urls []string) {
-	for range n {
-		s := engine.StartFor(t, opts)
-		engines, urls = append(engines, s), append(urls, s.URL)
-	}
-	return engines, urls
-}
 
 func prose(seed, size int) string {
 	return fmt.Sprint(seed, " ", load.Prose(rand.New(rand.NewPCG(uint64(seed), 0)), size))
@@ -97,7 +84,7 @@ func TestConversationsStickWithNoHotSpot(t *testing.T) {
 			// is allowed one more try, on a fresh fleet.
 			var shares []float64
 			for range 2 {
-				engines, urls := startEngines(t, 4, engine.Options{Timing: engine.Paced(2 * time.Millisecond)})
+				engines, urls := startFleet(t, 4, engine.Options{Timing: engine.Paced(2 * time.Millisecond)})
 				d := daemontest.Start(t, options{Endpoints: urls})
 				share := converse(t, []*daemontest.Daemon{d}, c.conversations, prose(0, c.systemBytes), c.stream)
 				if shares = append(shares, share); share >= 0.95 {
@@ -124,7 +111,7 @@ func warm(t *testing.T, d *daemontest.Daemon, urls []string, i int, body string)
 }
 
 func TestHistoriesThatShareMessageOneFindTheirOwners(t *testing.T) {
-	_, urls := startEngines(t, 2, engine.Options{})
+	_, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: urls})
 	history := func(i int, more ...string) chat {
 		return chat{Turns: append([]string{prose(0, 2000), prose(1+i, 100), "Go on"}, more...), MaxTokens: 1}
@@ -146,14 +133,14 @@ func scrapedAt(d *daemontest.Daemon, foreign int) int {
 }
 
 func TestAnotherSaltGetsNoCredit(t *testing.T) {
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: urls})
 	salted := func(salt string) string {
 		return `{"cache_salt":"` + salt + `",` + chat{Turns: []string{prose(1, 20_000)}, MaxTokens: 1}.JSON()[1:]
 	}
 	warm(t, d, urls, 0, salted("a"))
 	engines[0].SetExtraLoad(8, 0)
-	daemontest.Eventually(t, "the load to be scraped", func() bool {
+	eventually(t, "the load to be scraped", func() bool {
 		return scrapedAt(d, 8) == 1
 	})
 	if same := served(t, d.Post(daemontest.ChatPath, salted("a"))); same.Endpoint() != urls[0] {
@@ -167,7 +154,7 @@ func TestAnotherSaltGetsNoCredit(t *testing.T) {
 
 func TestReplicasAgree(t *testing.T) {
 	start := func(t *testing.T, yaml string) []*daemontest.Daemon {
-		_, urls := startEngines(t, 4, engine.Options{Timing: engine.Fast()})
+		_, urls := startFleet(t, 4, engine.Options{Timing: engine.Fast()})
 		first := daemontest.Start(t, options{Endpoints: urls, YAML: yaml})
 		slices.Reverse(urls)
 		return []*daemontest.Daemon{first, daemontest.Start(t, options{Endpoints: urls, YAML: yaml})}
@@ -211,7 +198,7 @@ func hang(t *testing.T, d *daemontest.Daemon, engines []*engine.Server, n int, p
 	for i := range n {
 		wg.Go(func() { daemontest.Read(d.Open(ctx, http.MethodPost, d.URL+path, body(i))) }) //nolint:bodyclose // Read closes it.
 	}
-	daemontest.Eventually(t, "the requests to be counted and to arrive", func() bool {
+	eventually(t, "the requests to be counted and to arrive", func() bool {
 		arrived := 0
 		for _, count := range counts(engines, path) {
 			arrived += count
@@ -221,7 +208,7 @@ func hang(t *testing.T, d *daemontest.Daemon, engines []*engine.Server, n int, p
 	return func() {
 		cancel()
 		wg.Wait()
-		daemontest.Eventually(t, "the load to return to zero", func() bool { return d.Metric("warmpath_endpoint_inflight") == 0 })
+		eventually(t, "the load to return to zero", func() bool { return d.Metric("warmpath_endpoint_inflight") == 0 })
 		for _, s := range engines {
 			s.ClearFaults()
 		}
@@ -230,7 +217,7 @@ func hang(t *testing.T, d *daemontest.Daemon, engines []*engine.Server, n int, p
 
 func TestNativeCallsWithOnePrefixAreCountedAndSpread(t *testing.T) {
 	const path = "/inference/v1/generate"
-	engines, urls := startEngines(t, 8, engine.Options{})
+	engines, urls := startFleet(t, 8, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: urls})
 	abandon := hang(t, d, engines, 200, path, func(i int) string {
 		return fmt.Sprintf(`{"model":"demo","token_ids":[%s%d]}`, strings.Repeat("17,4242,", 1000), i)
@@ -240,7 +227,7 @@ func TestNativeCallsWithOnePrefixAreCountedAndSpread(t *testing.T) {
 }
 
 func TestAbortsLeaveNoPhantomLoad(t *testing.T) {
-	engines, urls := startEngines(t, 2, engine.Options{Timing: engine.Fast()})
+	engines, urls := startFleet(t, 2, engine.Options{Timing: engine.Fast()})
 	d := daemontest.Start(t, options{Endpoints: urls[:1]})
 	fresh := func(i int) string {
 		return chat{Turns: []string{prose(i, 1000)}, MaxTokens: 1, Stream: i%2 == 0}.JSON()
@@ -249,7 +236,7 @@ func TestAbortsLeaveNoPhantomLoad(t *testing.T) {
 
 	d.Do(http.MethodPost, d.AdminURL+"/api/endpoints", fmt.Sprintf(`{"url":%q}`, urls[1]))
 	d.WaitState(urls[1], "healthy")
-	daemontest.Eventually(t, "the first engine to be seen idle", func() bool {
+	eventually(t, "the first engine to be seen idle", func() bool {
 		return engines[0].Inflight() == 0 && scrapedAt(d, 0) == 2
 	})
 	for i := range 60 {
@@ -263,7 +250,7 @@ func TestAbortsLeaveNoPhantomLoad(t *testing.T) {
 func TestIndexMemoryPlateaus(t *testing.T) {
 	timing := engine.Fast()
 	timing.CacheTokens, timing.BlockTokens = 200_000, 512
-	_, urls := startEngines(t, 2, engine.Options{Timing: timing, NoRecords: true})
+	_, urls := startFleet(t, 2, engine.Options{Timing: timing, NoRecords: true})
 	d := daemontest.Start(t, options{Endpoints: urls})
 	text := prose(0, 32<<10)
 	heapAfter := func(from, to int) int64 {

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"fmt"
@@ -21,7 +21,7 @@ func waitFailures(t *testing.T, d *daemontest.Daemon, probe string, n float64, m
 	t.Helper()
 	failures := func() float64 { return d.Metric("warmpath_probe_failures_total", `probe="`+probe+`"`) }
 	goal := failures() + n
-	daemontest.Eventually(t, probe+" probes to fail", func() bool { meanwhile(); return failures() >= goal })
+	eventually(t, probe+" probes to fail", func() bool { meanwhile(); return failures() >= goal })
 }
 
 func TestFailedDiscoveryIsRetried(t *testing.T) {
@@ -44,7 +44,7 @@ func TestProbesCarryTheEnginesKey(t *testing.T) {
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}, NoWait: true, Files: map[string]string{"key": "sk-wrong\n"}})
 	because := func(reason string) {
 		t.Helper()
-		daemontest.Eventually(t, reason, func() bool { return strings.Contains(d.Endpoint(s.URL).Reason, reason) })
+		eventually(t, reason, func() bool { return strings.Contains(d.Endpoint(s.URL).Reason, reason) })
 		want(t, d.Get("/readyz"), http.StatusServiceUnavailable)
 	}
 	because("wants an API key")
@@ -57,7 +57,7 @@ func TestProbesCarryTheEnginesKey(t *testing.T) {
 	d.WaitHealthy()
 	want(t, d.Get("/readyz"), http.StatusOK)
 	want(t, d.Chat(hello, "Authorization", "Bearer sk-client"), http.StatusOK)
-	daemontest.Eventually(t, "a scrape", func() bool { return d.Endpoint(s.URL).Load != nil })
+	eventually(t, "a scrape", func() bool { return d.Endpoint(s.URL).Load != nil })
 	if shown := d.Log() + d.Get("/api/status").Body + d.Get("/metrics").Body; strings.Contains(shown, "sk-") {
 		t.Errorf("a key is shown: %s", shown)
 	}
@@ -120,13 +120,13 @@ func TestEngineThatSaysItIsDeadGoesWithoutLosingItsLoad(t *testing.T) {
 
 func TestFrozenEngineWithGoodProbesGoes(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: urls, YAML: "policy: round-robin\ntimeouts: {stall: 500ms}\nbreaker: {cooldown: 50ms}"})
 	lift := engines[0].Inject(engine.Fault{Hang: true})
 	answers := make(chan daemontest.Answer)
 	for n := range 2 {
 		go func() { answers <- d.Chat(chat{Turns: unique(n).Turns, Stream: true}) }()
-		daemontest.Eventually(t, "the request to arrive", func() bool { return engines[0].Count()+engines[1].Count() > n })
+		eventually(t, "the request to arrive", func() bool { return engines[0].Count()+engines[1].Count() > n })
 	}
 	d.WaitState(urls[0], api.StateUnhealthy)
 	if reason := d.Endpoint(urls[0]).Reason; !strings.Contains(reason, "no progress") {
@@ -141,7 +141,7 @@ func TestFrozenEngineWithGoodProbesGoes(t *testing.T) {
 	for range 2 {
 		want(t, <-answers, http.StatusOK)
 	}
-	daemontest.Eventually(t, "its return", func() bool { return d.Chat(hello).Endpoint() == urls[0] })
+	eventually(t, "its return", func() bool { return d.Chat(hello).Endpoint() == urls[0] })
 }
 
 // explanation is the part of /api/explain that these tests read.
@@ -176,7 +176,7 @@ func TestRestartedEngineLosesItsCredit(t *testing.T) {
 			}
 			if opts.Unmounted == nil {
 				scrapes := len(s.Seen("/metrics"))
-				daemontest.Eventually(t, "a scrape", func() bool { return len(s.Seen("/metrics")) > scrapes+1 })
+				eventually(t, "a scrape", func() bool { return len(s.Seen("/metrics")) > scrapes+1 })
 				s.Reboot() // Its port never closes.
 			} else {
 				s.Close()
@@ -185,7 +185,7 @@ func TestRestartedEngineLosesItsCredit(t *testing.T) {
 					t.Fatal(err)
 				}
 			}
-			daemontest.Eventually(t, "the restart to be seen", func() bool { return d.Endpoint(s.URL).Restarts == 1 })
+			eventually(t, "the restart to be seen", func() bool { return d.Endpoint(s.URL).Restarts == 1 })
 			d.WaitHealthy()
 			if matched := explain(t, d, unique(1)).Candidates[0].Matched; matched != 0 {
 				t.Errorf("%d tokens are still believed cached", matched)
@@ -199,10 +199,10 @@ func TestEachEnginesLoadIsScraped(t *testing.T) {
 	for _, flavor := range []engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp} {
 		t.Run(string(flavor), func(t *testing.T) {
 			t.Parallel()
-			engines, urls := startEngines(t, 2, engine.Options{Flavor: flavor})
+			engines, urls := startFleet(t, 2, engine.Options{Flavor: flavor})
 			d := daemontest.Start(t, options{Endpoints: urls})
 			engines[0].SetExtraLoad(40, 30)
-			daemontest.Eventually(t, "the load", func() bool {
+			eventually(t, "the load", func() bool {
 				load := d.Endpoint(urls[0]).Load
 				return load != nil && load.Running == 40 && load.Waiting == 30
 			})
@@ -215,7 +215,7 @@ func TestEachEnginesLoadIsScraped(t *testing.T) {
 				t.Errorf("taken for %q, and sent %d requests", kind, engines[0].Count())
 			}
 			if flavor == engine.LlamaCpp {
-				daemontest.Eventually(t, "three scrapes", func() bool { return len(engines[0].Seen("/metrics")) >= 3 })
+				eventually(t, "three scrapes", func() bool { return len(engines[0].Seen("/metrics")) >= 3 })
 				if scrapes := engines[0].Seen("/metrics"); scrapes[2].At.Sub(scrapes[1].At) <= time.Second {
 					t.Error("it was left no quiet second in which to cancel requests")
 				}
@@ -233,9 +233,9 @@ func TestHungScrapeFallsBackToLocalCounts(t *testing.T) {
 	s.SetExtraLoad(40, 0)
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}})
 	foreign := func() int { return explain(t, d, hello).Candidates[0].Foreign }
-	daemontest.Eventually(t, "the load", func() bool { return foreign() == 40 })
+	eventually(t, "the load", func() bool { return foreign() == 40 })
 	s.Inject(engine.Fault{Path: "/metrics", Hang: true})
-	daemontest.Eventually(t, "the load to be dropped", func() bool { return foreign() == 0 && d.Endpoint(s.URL).Load == nil })
+	eventually(t, "the load to be dropped", func() bool { return foreign() == 0 && d.Endpoint(s.URL).Load == nil })
 	want(t, d.Chat(hello), http.StatusOK)
 }
 
@@ -245,7 +245,7 @@ func TestRanksAreSeparateEndpoints(t *testing.T) {
 	timing.CacheTokens = 1 << 16
 	s := engine.StartFor(t, engine.Options{Ranks: 3, Timing: timing})
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}})
-	daemontest.Eventually(t, "three endpoints", func() bool { return len(d.Status().Endpoints) == 3 })
+	eventually(t, "three endpoints", func() bool { return len(d.Status().Endpoints) == 3 })
 	if cache := d.Endpoint(s.URL + "#2").CacheTokens; cache != timing.CacheTokens {
 		t.Errorf("a rank's cache is taken as %d tokens", cache)
 	}
@@ -295,7 +295,7 @@ func TestRoutesComeFromOpenAPIAndTheConfiguration(t *testing.T) {
 		YAML:      "endpoint_defaults: {routes: {completions: {serves: false, reason: it is a diffusion model}}}\nextra_routes: [GET /version]",
 	})
 	want(t, d.Post("/v1/completions", `{"model":"demo","prompt":"a"}`), http.StatusBadRequest, "it is a diffusion model")
-	daemontest.Eventually(t, "the OpenAPI document", func() bool {
+	eventually(t, "the OpenAPI document", func() bool {
 		return strings.Contains(d.Do(http.MethodPost, d.AdminURL+"/api/explain?path=/v1/embeddings", `{"input":"a"}`).Body, `"error"`)
 	})
 	want(t, d.Post("/v1/embeddings", `{"model":"demo","input":"a"}`), http.StatusNotFound)

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"fmt"
@@ -46,7 +46,7 @@ func TestDrainFinishesStreamsAndTakesNoNewWork(t *testing.T) {
 
 func TestChangesThroughTheAPIOutliveTheProcess(t *testing.T) {
 	t.Parallel()
-	_, urls := startEngines(t, 4, engine.Options{})
+	_, urls := startFleet(t, 4, engine.Options{})
 	configured, removed, added, passing := urls[0], urls[1], urls[2], urls[3]
 	opts := options{Endpoints: []string{configured, removed}, StateDir: t.TempDir()}
 	d := daemontest.Start(t, opts)
@@ -71,7 +71,7 @@ func TestChangesThroughTheAPIOutliveTheProcess(t *testing.T) {
 
 func TestDrainOutlastsItsEndpointsAbsence(t *testing.T) {
 	t.Parallel()
-	_, urls := startEngines(t, 2, engine.Options{})
+	_, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls...)})
 	want(t, change(d, "/drain", urls[0]), http.StatusOK)
 	reload(t, d, endpointsKey(urls[1]))
@@ -118,7 +118,7 @@ func TestAdminRoutesAndTheirRefusals(t *testing.T) {
 	s := engine.StartFor(t, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}})
 	want(t, d.Chat(chat{Turns: hello.Turns, Stream: true}), http.StatusOK)
-	daemontest.Eventually(t, "the decision", func() bool { return len(d.Status().Recent) == 1 })
+	eventually(t, "the decision", func() bool { return len(d.Status().Recent) == 1 })
 	want(t, d.Get("/api/endpoints"), http.StatusOK, `[{`, `"url":"`+s.URL, `"state":"healthy"`, `"models":["demo"]`, `"inflight":0`, `"ttft"`)
 	want(t, d.Get("/metrics"), http.StatusOK, "warmpath_requests_total", "warmpath_endpoint_inflight", "warmpath_tokenize_total{outcome=",
 		"warmpath_fastpath_steered_total", "warmpath_fastpath_relayed_bytes_total", "warmpath_ready 1", "process_open_fds")
@@ -144,7 +144,7 @@ func TestAdminRoutesAndTheirRefusals(t *testing.T) {
 
 func TestExplainAgreesWithRoutingAndSendsNothing(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 3, engine.Options{})
+	engines, urls := startFleet(t, 3, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: urls})
 	warm := want(t, d.Chat(unique(1)), http.StatusOK).Endpoint()
 	if x := explain(t, d, unique(1)); x.Choice != warm || len(x.Candidates) != 3 {

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"bufio"
@@ -51,7 +51,7 @@ func (f relayFleet) open(tokens int) *http.Response {
 	if err != nil {
 		f.t.Fatal(err)
 	}
-	daemontest.Eventually(f.t, "a relayed event", func() bool { return f.relayed() > before })
+	eventually(f.t, "a relayed event", func() bool { return f.relayed() > before })
 	return response
 }
 
@@ -63,6 +63,7 @@ func (f relayFleet) wantWhole(answer daemontest.Answer, prompt string, tokens in
 }
 
 func TestKernelRelayKeepsConnectionsAndUsage(t *testing.T) {
+	t.Parallel()
 	f := startRelayFleet(t, "probes: {interval: 1h, models_interval: 1h, metrics_interval: 1h}\ntimeouts: {keep_alive: 1m}", engine.Options{MaxModelLen: 1 << 22})
 	prompt := strings.Repeat("a cached prompt ", 100)
 	f.wantWhole(f.Chat(relayChat(prompt, 40)), prompt, 40)
@@ -90,23 +91,26 @@ func TestKernelRelayKeepsConnectionsAndUsage(t *testing.T) {
 }
 
 func TestKernelRelayClientLeaves(t *testing.T) {
+	t.Parallel()
 	f := startRelayFleet(t, "", engine.Options{})
 	f.open(30000).Body.Close()
-	daemontest.Eventually(t, "the engine to see the close", func() bool { return f.engine.Inflight() == 0 })
-	daemontest.Eventually(t, "the client to be blamed", func() bool { return f.Metric("warmpath_responses_cut_total", `by="client"`) == 1 })
+	eventually(t, "the engine to see the close", func() bool { return f.engine.Inflight() == 0 })
+	eventually(t, "the client to be blamed", func() bool { return f.Metric("warmpath_responses_cut_total", `by="client"`) == 1 })
 }
 
 func TestKernelRelayEngineDies(t *testing.T) {
+	t.Parallel()
 	f := startRelayFleet(t, "", engine.Options{})
 	f.engine.Inject(engine.Fault{AfterTokens: 60, Cut: true})
 	answer := f.Chat(relayChat("hello", 100))
 	if answer.Err == nil || answer.Text() != engine.Reply("hello", 60) || f.relayed() == 0 {
 		t.Errorf("error %v after %q, with %v bytes relayed", answer.Err, answer.Text(), f.relayed())
 	}
-	daemontest.Eventually(t, "the engine to be blamed", func() bool { return f.Metric("warmpath_responses_cut_total", `by="engine"`) == 1 })
+	eventually(t, "the engine to be blamed", func() bool { return f.Metric("warmpath_responses_cut_total", `by="engine"`) == 1 })
 }
 
 func TestKernelRelayProgressFeedsTimeouts(t *testing.T) {
+	t.Parallel()
 	f := startRelayFleet(t, "timeouts: {idle: 2s, stall: 2s}\nprobes: {metrics_interval: 1h}",
 		engine.Options{Timing: engine.Paced(100 * time.Millisecond)})
 	// These events are too few to use up a loan, so only the kernel sees them. They outlast both
@@ -136,10 +140,11 @@ func TestKernelRelayProgressFeedsTimeouts(t *testing.T) {
 		t.Errorf("a silent stream ended with %v", err)
 	}
 	stream.Body.Close()
-	daemontest.Eventually(t, "the timeout to be counted", func() bool { return f.Metric("warmpath_responses_cut_total", `by="timeout"`) == 1 })
+	eventually(t, "the timeout to be counted", func() bool { return f.Metric("warmpath_responses_cut_total", `by="timeout"`) == 1 })
 }
 
 func TestKernelRelayStalledClient(t *testing.T) {
+	t.Parallel()
 	bpftest.Require(t)
 	var sent atomic.Int64
 	var hungUp atomic.Bool
@@ -163,7 +168,7 @@ func TestKernelRelayStalledClient(t *testing.T) {
 
 	stream := relayFleet{Daemon: d, t: t}.open(1)
 	defer stream.Body.Close()
-	daemontest.Eventually(t, "the engine's write to fail", hungUp.Load)
+	eventually(t, "the engine's write to fail", hungUp.Load)
 	if relayed := d.Metric("warmpath_fastpath_relayed_bytes_total"); relayed > 8<<20 || sent.Load() >= 64<<20 {
 		t.Errorf("the engine sent %d bytes, and the kernel took %v, for a client that read none", sent.Load(), relayed)
 	}
@@ -176,6 +181,7 @@ func TestKernelRelayStalledClient(t *testing.T) {
 }
 
 func TestKernelRelayFinishesStreamsAtShutdown(t *testing.T) {
+	t.Parallel()
 	f := startRelayFleet(t, "", engine.Options{})
 	lift := f.engine.Inject(engine.Fault{AfterTokens: 100, Stall: true})
 	stream := f.open(200) //nolint:bodyclose // Read closes it.
@@ -185,6 +191,7 @@ func TestKernelRelayFinishesStreamsAtShutdown(t *testing.T) {
 }
 
 func TestKernelRelayLeavesOtherStreamsAlone(t *testing.T) {
+	t.Parallel()
 	check := func(t *testing.T, f relayFleet, answer daemontest.Answer, outcome string) {
 		f.wantWhole(answer, "hello", 40)
 		if n := f.Metric("warmpath_fastpath_streams_total", `outcome="`+outcome+`"`); n != 1 || f.relayed() != 0 {

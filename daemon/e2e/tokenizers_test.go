@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"fmt"
@@ -54,13 +54,13 @@ func tokenizingEngine(t *testing.T, skewed *atomic.Bool) *engine.Server {
 
 func waitVerdict(t *testing.T, d *daemontest.Daemon, url, verdict string) (a api.Agreement) {
 	t.Helper()
-	daemontest.Eventually(t, "the verdict "+verdict, func() bool { a = d.Endpoint(url).Tokenizers["demo"]; return a.Verdict == verdict })
+	eventually(t, "the verdict "+verdict, func() bool { a = d.Endpoint(url).Tokenizers["demo"]; return a.Verdict == verdict })
 	return a
 }
 
 func waitTokenizer(t *testing.T, d *daemontest.Daemon, state assets.State) (status api.Tokenizer) {
 	t.Helper()
-	daemontest.Eventually(t, "the tokenizer to be "+string(state), func() bool {
+	eventually(t, "the tokenizer to be "+string(state), func() bool {
 		var all []api.Tokenizer
 		if d.Get("/api/tokenizers").Decode(&all); len(all) > 0 {
 			status = all[0]
@@ -133,7 +133,7 @@ func TestFolderWithoutATemplate(t *testing.T) {
 	waitTokenizer(t, d, assets.Available)
 	ends := func(outcome string) {
 		t.Helper()
-		daemontest.Eventually(t, "the outcome "+outcome, func() bool {
+		eventually(t, "the outcome "+outcome, func() bool {
 			want(t, d.Chat(hello), http.StatusOK)
 			return d.Metric("warmpath_tokenize_total", `outcome="`+outcome+`"`) > 0
 		})

@@ -1,4 +1,4 @@
-package schedtest
+package e2e
 
 import (
 	"context"
@@ -21,7 +21,7 @@ type gate struct {
 }
 
 func startGate(t *testing.T, engines int, yaml string) *gate {
-	servers, urls := startEngines(t, engines, engine.Options{Timing: engine.Fast()})
+	servers, urls := startFleet(t, engines, engine.Options{Timing: engine.Fast()})
 	for _, s := range servers {
 		s.Inject(engine.Fault{Hang: true})
 	}
@@ -46,7 +46,7 @@ func (g *gate) send(ctx context.Context, name string, header ...string) <-chan d
 
 func (g *gate) await(inflight, queued int) {
 	g.Helper()
-	daemontest.Eventually(g.T, fmt.Sprintf("%d requests in flight and %d queued", inflight, queued), func() bool {
+	eventually(g.T, fmt.Sprintf("%d requests in flight and %d queued", inflight, queued), func() bool {
 		return g.Metric("warmpath_endpoint_inflight") == float64(inflight) && g.Metric("warmpath_queue_requests") == float64(queued)
 	})
 }
@@ -61,6 +61,7 @@ func (g *gate) wantRefusal(answer daemontest.Answer, cause string) {
 }
 
 func TestLimitsQueueAndThenRefuse(t *testing.T) {
+	t.Parallel()
 	for name, yaml := range map[string]string{
 		"per endpoint": "endpoint_defaults: {max_requests: 2}",
 		"per pool":     "endpoint_defaults: {pool: [default]}\npools: {default: {max_requests: 4}}",
@@ -85,6 +86,7 @@ func TestLimitsQueueAndThenRefuse(t *testing.T) {
 }
 
 func TestQueueDeadline(t *testing.T) {
+	t.Parallel()
 	g := startGate(t, 1, "endpoint_defaults: {max_requests: 1}\nqueue: {timeout: 50ms}")
 	holder := g.send(t.Context(), "holder")
 	g.await(1, 0)
@@ -94,6 +96,7 @@ func TestQueueDeadline(t *testing.T) {
 }
 
 func TestClientThatLeavesFreesItsPlace(t *testing.T) {
+	t.Parallel()
 	g := startGate(t, 1, "endpoint_defaults: {max_requests: 1}\nqueue: {size: 1, timeout: 5m}")
 	holder := g.send(t.Context(), "holder")
 	g.await(1, 0)
@@ -126,6 +129,7 @@ func (g *gate) order() string {
 }
 
 func TestPriorityAndFairness(t *testing.T) {
+	t.Parallel()
 	g := startGate(t, 1, `
 endpoint_defaults: {max_requests: 1}
 queue: {timeout: 5m}

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"encoding/json"
@@ -26,7 +26,7 @@ func endpointsKey(urls ...string) string { return "endpoints: [" + strings.Join(
 
 func TestBrokenReloadKeepsTheOldAndALaterOneApplies(t *testing.T) {
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
-		engines, urls := startEngines(t, 2, engine.Options{})
+		engines, urls := startFleet(t, 2, engine.Options{})
 		d := daemontest.Start(t, options{YAML: endpointsKey(urls[0]), FastPath: fastPath})
 		stop := keepBusy(t, d)
 		for broken, cause := range map[string]string{
@@ -50,7 +50,7 @@ func TestBrokenReloadKeepsTheOldAndALaterOneApplies(t *testing.T) {
 		reload(t, d, endpointsKey(urls...))
 		d.WaitHealthy()
 		reload(t, d, endpointsKey(urls[1])+"policy: least-load")
-		daemontest.Eventually(t, "traffic on the new engine", func() bool { return engines[1].Count() > 5 })
+		eventually(t, "traffic on the new engine", func() bool { return engines[1].Count() > 5 })
 		stop()
 		if s := d.Status(); s.Policy != "least-load" || s.ReloadError != "" || d.Metric("warmpath_config_last_reload_successful") != 1 {
 			t.Errorf("got %+v", s)
@@ -60,7 +60,7 @@ func TestBrokenReloadKeepsTheOldAndALaterOneApplies(t *testing.T) {
 
 func TestReloadProbesNewEnginesBeforeItSwaps(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls[0])})
 	engines[1].Inject(engine.Fault{Path: "/v1/models", Delay: 100 * time.Millisecond, Count: 1})
 	keepBusy(t, d)
@@ -68,20 +68,20 @@ func TestReloadProbesNewEnginesBeforeItSwaps(t *testing.T) {
 		next := engines[swap%2]
 		before := next.Count()
 		reload(t, d, endpointsKey(next.URL))
-		daemontest.Eventually(t, "traffic on the new engine", func() bool { return next.Count() > before+5 })
+		eventually(t, "traffic on the new engine", func() bool { return next.Count() > before+5 })
 	}
 }
 
 func TestReloadKeepsLeasesAndCaches(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls[0])})
 	want(t, d.Chat(unique(1)), http.StatusOK)
 	finish := holdStream(t, d, engines[0], "")
 
 	reload(t, d, fmt.Sprintf("endpoints: [{url: %s/v1, pool: big, max_requests: 5}, %s]\naliases: {chat: demo}\nlimits: {body_bytes: 8KiB}", urls[0], urls[1]))
 	d.WaitHealthy()
-	daemontest.Eventually(t, "only the held stream to count", func() bool { return d.Endpoint(urls[0]).Inflight == 1 })
+	eventually(t, "only the held stream to count", func() bool { return d.Endpoint(urls[0]).Inflight == 1 })
 	if e := d.Endpoint(urls[0]); e.Pool != "big" || e.Requests != 2 {
 		t.Errorf("got %+v", e)
 	}
@@ -97,7 +97,7 @@ func TestReloadKeepsLeasesAndCaches(t *testing.T) {
 
 func TestRemovedEndpointFinishesItsStreamsAndItsSeriesGo(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls[0])})
 	finish := holdStream(t, d, engines[0], "")
 	want(t, d.Get("/metrics"), http.StatusOK, fmt.Sprintf("warmpath_endpoint_inflight{endpoint=%q} 1\n", urls[0]))
@@ -110,7 +110,7 @@ func TestRemovedEndpointFinishesItsStreamsAndItsSeriesGo(t *testing.T) {
 
 func TestRulesAndPoolsFromTheConfiguration(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: fmt.Sprintf(`
 endpoints: [{url: %s, pool: batch}, {url: %s, pool: live}]
 pools: {live: {max_requests: 1}}
@@ -132,7 +132,7 @@ rules:
 
 func TestEndpointsFromAWatchedFile(t *testing.T) {
 	t.Parallel()
-	_, urls := startEngines(t, 2, engine.Options{APIKey: "sk-engine"})
+	_, urls := startFleet(t, 2, engine.Options{APIKey: "sk-engine"})
 	d := daemontest.Start(t, options{
 		YAML:  "discovery: {files: [{path: fleet, interval: 20ms}]}\nendpoint_defaults: {api_key: {file: key}}",
 		Files: map[string]string{"fleet": urls[0] + "/v1 pool=a\n", "key": "sk-engine"},
@@ -155,7 +155,7 @@ func TestAccessLogIsReopenedByAReload(t *testing.T) {
 	for _, id := range []string{"before", "after"} {
 		want(t, d.Chat(chat{Turns: []string{"a private matter"}}, "X-Request-Id", id, "Authorization", "Bearer sk-client"), http.StatusOK)
 		var text []byte
-		daemontest.Eventually(t, "a line", func() bool { text, _ = os.ReadFile(path); return len(text) > 0 })
+		eventually(t, "a line", func() bool { text, _ = os.ReadFile(path); return len(text) > 0 })
 		var line map[string]any
 		if err := json.Unmarshal(text, &line); err != nil || line["request_id"] != id || line["endpoint"] != s.URL {
 			t.Errorf("got %s, %v", text, err)
@@ -172,12 +172,12 @@ func TestAccessLogIsReopenedByAReload(t *testing.T) {
 
 func TestDrainDoesNotWaitForAReload(t *testing.T) {
 	t.Parallel()
-	engines, urls := startEngines(t, 2, engine.Options{})
+	engines, urls := startFleet(t, 2, engine.Options{})
 	d := daemontest.Start(t, options{YAML: endpointsKey(urls[0])})
 	lift := engines[1].Inject(engine.Fault{Path: "*", Hang: true})
 	reloaded := make(chan error)
 	go func() { reloaded <- d.Reload(endpointsKey(urls...)) }()
-	daemontest.Eventually(t, "the first probe", func() bool { return len(engines[1].Seen("/v1/models")) > 0 })
+	eventually(t, "the first probe", func() bool { return len(engines[1].Seen("/v1/models")) > 0 })
 	want(t, change(d, "/drain", urls[0]), http.StatusOK, `"state":"drained"`)
 	if state := d.Endpoint(urls[1]).State; state != "" {
 		t.Errorf("the reload was over first, with the new endpoint %s", state)

@@ -1,10 +1,9 @@
-package opstest
+package e2e
 
 import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 
 	"warmpath/daemon/admin/api"
@@ -12,38 +11,38 @@ import (
 
 func TestDrainsAndAddedEndpointsSurviveKill(t *testing.T) {
 	t.Parallel()
-	fleet, _ := startEngines(t, 3)
-	b := builder.Start(t, fleet[:2].config())
+	fleet, _ := startHosts(t, 3)
+	b := install(t, fleet[:2].config())
 	_, err := b.Admin.Add(t.Context(), api.Target{URL: fleet[2].URL})
-	b.check(err)
+	must(t, err)
 	b.Run("drain", host(fleet[0]), "--wait")
 	b.Kill()
 
-	b.Start()
+	b.Restart()
 	startTraffic(t, b).stop()
-	b.AwaitStates(fleet.states(0))
+	b.WaitStates(fleet.states(0))
 	if fleet[0].Count() != 0 || fleet[2].Count() == 0 {
 		t.Errorf("the drained engine got %d requests, and the added one %d", fleet[0].Count(), fleet[2].Count())
 	}
 	b.Run("undrain", fleet[0].URL+"/v1/")
 	b.Kill()
-	b.Start()
-	b.AwaitStates(fleet.states())
+	b.Restart()
+	b.WaitStates(fleet.states())
 
 	b.Kill()
-	b.check(os.Truncate(b.Path("state/state.json"), 30))
-	b.Start()
-	b.AwaitStates(fleet[:2].states())
-	if kept, _ := filepath.Glob(b.Path("state/state.json.damaged-*")); len(kept) != 1 || !strings.Contains(b.Log(), "state file set aside") {
+	must(t, os.Truncate(filepath.Join(b.StateDir, "state.json"), 30))
+	b.Restart()
+	b.WaitStates(fleet[:2].states())
+	if kept, _ := filepath.Glob(filepath.Join(b.StateDir, "state.json.damaged-*")); len(kept) != 1 || !strings.Contains(b.Log(), "state file set aside") {
 		t.Errorf("set aside: %v", kept)
 	}
 }
 
 func TestDrainWaitsForStreams(t *testing.T) {
 	t.Parallel()
-	fleet, release := startEngines(t, 2)
-	b := builder.Start(t, fleet.config())
-	b.AwaitStates(fleet.states())
+	fleet, release := startHosts(t, 2)
+	b := install(t, fleet.config())
+	b.WaitStates(fleet.states())
 	b.Run("drain", fleet[1].URL)
 	finishStreams := openStreams(t, b, 3)
 	b.Run("undrain", fleet[1].URL)
@@ -60,14 +59,13 @@ func TestDrainWaitsForStreams(t *testing.T) {
 
 func TestTerminationFinishesStreams(t *testing.T) {
 	t.Parallel()
-	fleet, release := startEngines(t, 1)
-	b := builder.Start(t, fleet.config())
-	b.AwaitStates(fleet.states())
+	fleet, release := startHosts(t, 1)
+	b := install(t, fleet.config())
+	b.WaitStates(fleet.states())
 	finishStreams := openStreams(t, b, 3)
-	b.Signal(syscall.SIGTERM)
-	Await(t, "the stop to begin", func() bool { return !b.Status().Ready })
+	b.Shutdown()
+	eventually(t, "the stop to begin", func() bool { return !b.Status().Ready })
 	release()
 	finishStreams()
-	b.check(b.first.Wait())
-	b.first = nil
+	b.Stop()
 }

@@ -1,4 +1,4 @@
-package opstest
+package e2e
 
 import (
 	"encoding/json"
@@ -13,19 +13,26 @@ import (
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/load"
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/daemontest"
 )
 
-var builder Builder
+// defaultProbes keeps the harness from adding its quick ones.
+const defaultProbes = "\nprobes: {}\n"
 
-func TestMain(m *testing.M) { builder.Main(m) }
+// install runs the real executable as a service would: in a process of its own, with a state directory.
+func install(t *testing.T, yaml string) *balancer {
+	t.Helper()
+	return daemontest.Start(t, options{Program: daemontest.Build(t), YAML: yaml + defaultProbes, StateDir: t.TempDir(), NoWait: true})
+}
 
-type engines []*engine.Server
+// hosts are engines that each have an IP address of their own.
+type hosts []*engine.Server
 
-// startEngines gives each engine a host of its own. They stall each completion after its first token, until release.
-func startEngines(t *testing.T, n int) (fleet engines, release func()) {
+// startHosts gives each engine a host of its own. They stall each completion after its first token, until release.
+func startHosts(t *testing.T, n int) (fleet hosts, release func()) {
 	var lifts []func()
 	for i := range n {
-		e := engine.StartFor(t, engine.Options{Listen: fmt.Sprintf("127.0.0.%d:0", 11+i), NoRecords: true, KeepAlive: Patience})
+		e := engine.StartFor(t, engine.Options{Listen: fmt.Sprintf("127.0.0.%d:0", 11+i), NoRecords: true, KeepAlive: 4 * patience})
 		fleet, lifts = append(fleet, e), append(lifts, e.Inject(engine.Fault{Path: "/v1/completions", AfterTokens: 1, Stall: true}))
 	}
 	return fleet, sync.OnceFunc(func() {
@@ -35,7 +42,7 @@ func startEngines(t *testing.T, n int) (fleet engines, release func()) {
 	})
 }
 
-func (fleet engines) config() string {
+func (fleet hosts) config() string {
 	config := "endpoints:\n"
 	for _, e := range fleet {
 		config += "- " + e.URL + "\n"
@@ -44,7 +51,7 @@ func (fleet engines) config() string {
 }
 
 // states has the given engines drained, and the others healthy.
-func (fleet engines) states(drained ...int) map[string]string {
+func (fleet hosts) states(drained ...int) map[string]string {
 	states := map[string]string{}
 	for _, e := range fleet {
 		states[e.URL] = api.StateHealthy
@@ -57,8 +64,8 @@ func (fleet engines) states(drained ...int) map[string]string {
 
 func host(e *engine.Server) string { return strings.Split(e.Addr, ":")[0] }
 
-// turn sends a conversation's next message, and checks that the answer is whole and its own.
-func turn(t *testing.T, client *http.Client, b *Balancer, chat *load.Chat, text string) load.Sample {
+// nextTurn sends a conversation's next message, and checks that the answer is whole and its own.
+func nextTurn(t *testing.T, client *http.Client, b *balancer, chat *load.Chat, text string) load.Sample {
 	chat.Model, chat.MaxTokens = "demo", 4
 	chat.Say("user", text)
 	sample := load.Send(t.Context(), client, b.URL+"/v1/chat/completions", chat.Body())
@@ -70,7 +77,7 @@ func turn(t *testing.T, client *http.Client, b *Balancer, chat *load.Chat, text 
 }
 
 // openStreams returns once n completions have begun. finish, after the engines' release, checks each to its end.
-func openStreams(t *testing.T, b *Balancer, n int) (finish func()) {
+func openStreams(t *testing.T, b *balancer, n int) (finish func()) {
 	var streams sync.WaitGroup
 	var begun atomic.Int64
 	transport := &http.Transport{DisableKeepAlives: true}
@@ -88,7 +95,7 @@ func openStreams(t *testing.T, b *Balancer, n int) (finish func()) {
 			}
 		})
 		if i%100 == 99 || i == n-1 {
-			Await(t, "the streams to begin", func() bool { return begun.Load() == int64(i+1) })
+			eventually(t, "the streams to begin", func() bool { return begun.Load() == int64(i+1) })
 		}
 	}
 	return streams.Wait
@@ -106,7 +113,7 @@ type traffic struct {
 }
 
 // startTraffic uses kept-alive connections and new ones, for streams and for plain answers.
-func startTraffic(t *testing.T, b *Balancer) *traffic {
+func startTraffic(t *testing.T, b *balancer) *traffic {
 	var senders sync.WaitGroup
 	var stopped atomic.Bool
 	run := &traffic{t: t, stop: func() { stopped.Store(true); senders.Wait() }}
@@ -116,7 +123,7 @@ func startTraffic(t *testing.T, b *Balancer) *traffic {
 		senders.Go(func() {
 			defer client.CloseIdleConnections()
 			for i := 0; !stopped.Load() && !t.Failed(); i++ {
-				turn(t, client, b, &load.Chat{Stream: sender%2 == 0}, fmt.Sprint(i, " from ", sender))
+				nextTurn(t, client, b, &load.Chat{Stream: sender%2 == 0}, fmt.Sprint(i, " from ", sender))
 				run.answered.Add(1)
 				time.Sleep(10 * time.Millisecond)
 			}
@@ -130,21 +137,21 @@ func startTraffic(t *testing.T, b *Balancer) *traffic {
 func (run *traffic) flows() {
 	run.t.Helper()
 	want := run.answered.Load() + 40
-	Await(run.t, "traffic", func() bool { return run.answered.Load() >= want || run.t.Failed() })
+	eventually(run.t, "traffic", func() bool { return run.answered.Load() >= want || run.t.Failed() })
 	if run.t.Failed() {
 		run.t.FailNow()
 	}
 }
 
 // startDrain returns once `drain --wait` has printed want. finish waits for it to succeed.
-func startDrain(t *testing.T, b *Balancer, target, want string) (running func() bool, finish func()) {
+func startDrain(t *testing.T, b *balancer, target, want string) (running func() bool, finish func()) {
 	t.Helper()
 	var output lockedText
 	command := b.Command("drain", target, "--wait")
 	command.Stdout, command.Stderr = &output, &output
-	b.check(command.Start())
-	running = func() bool { return Running(command.Process.Pid) }
-	Await(t, want, func() bool { return strings.Contains(output.String(), want) || !running() })
+	must(t, command.Start())
+	running = func() bool { return daemontest.Running(command.Process.Pid) }
+	eventually(t, want, func() bool { return strings.Contains(output.String(), want) || !running() })
 	if !running() {
 		t.Fatalf("the drain did not wait: %s", &output)
 	}

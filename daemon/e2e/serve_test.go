@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"errors"
@@ -20,83 +20,10 @@ import (
 	"warmpath/daemon/daemontest"
 )
 
-type (
-	options = daemontest.Options
-	chat    = daemontest.Chat
-)
-
-var hello = chat{Turns: []string{"Hello"}, MaxTokens: 4}
-
-// startEngines starts n engines alike, and returns them with their URLs.
-func startEngines(t *testing.T, n int, opts engine.Options) (engines []*engine.Server, urls []string) {
-	for range n {
-		s := engine.StartFor(t, opts)
-		engines, urls = append(engines, s), append(urls, s.URL)
-	}
-	return engines, urls
-}
-
-// want fails the test unless the answer is whole, with that status and all those texts in its body.
-func want(t *testing.T, got daemontest.Answer, status int, texts ...string) daemontest.Answer {
-	t.Helper()
-	if got.Err != nil || got.Status != status || slices.ContainsFunc(texts, func(text string) bool { return !strings.Contains(got.Body, text) }) {
-		t.Fatalf("got %d %s (%v); want %d with %q", got.Status, got.Body, got.Err, status, texts)
-	}
-	return got
-}
-
-// unique is a chat that shares no prefix with that of another number.
-func unique(n int) chat {
-	return chat{Turns: []string{strings.Repeat(fmt.Sprintf("%d is the number. ", n), 200)}, MaxTokens: 4}
-}
-
-// holdStream opens a stream that s stops half way. finish lets it go on, and checks that it ends whole.
-// s must be the only engine that can take the request.
-func holdStream(t *testing.T, d *daemontest.Daemon, s *engine.Server, model string) (finish func()) {
-	t.Helper()
-	lift := s.Inject(engine.Fault{AfterTokens: 2, Stall: true, Count: 1})
-	request := chat{Model: model, Turns: []string{"Hold on"}, MaxTokens: 8, Stream: true}
-	response, err := d.Open(t.Context(), http.MethodPost, d.URL+daemontest.ChatPath, request.JSON()) //nolint:bodyclose // finish closes it.
-	if err != nil || response.Header.Get("X-Warmpath-Endpoint") != s.URL {
-		t.Fatalf("the stream did not start on %s: %+v, %v", s.URL, response, err)
-	}
-	return func() {
-		t.Helper()
-		lift()
-		if got := want(t, daemontest.Read(response, nil), http.StatusOK, "[DONE]").Text(); got != engine.Reply("Hold on", 8) {
-			t.Errorf("the held stream gave %q", got)
-		}
-	}
-}
-
-// keepBusy sends chats from a few clients until stop is called, and fails the test if one goes wrong.
-func keepBusy(t *testing.T, d *daemontest.Daemon) (stop func()) {
-	done := make(chan struct{})
-	var clients sync.WaitGroup
-	for client := range 3 {
-		clients.Go(func() {
-			for i := range 20_000 {
-				request := chat{Turns: []string{fmt.Sprint("Client ", client, " asks ", i)}, MaxTokens: 3, Stream: i%2 == 0}
-				if got := d.Chat(request); got.Err != nil || got.Text() != engine.Reply(request.Turns[0], 3) {
-					t.Errorf("under load: %+v", got)
-					return
-				}
-				select {
-				case <-done:
-					return
-				case <-time.After(2 * time.Millisecond):
-				}
-			}
-		})
-	}
-	stop = sync.OnceFunc(func() { close(done); clients.Wait() })
-	t.Cleanup(stop)
-	return stop
-}
-
 func TestOfficialClientStreamsAChat(t *testing.T) {
+	t.Parallel()
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
-		_, urls := startEngines(t, 2, engine.Options{})
+		_, urls := startFleet(t, 2, engine.Options{})
 		d := daemontest.Start(t, options{Endpoints: urls, FastPath: fastPath})
 		client := openai.NewClient(option.WithBaseURL(d.URL+"/v1"), option.WithAPIKey("unused"), option.WithHTTPClient(d.Client),
 			option.WithMaxRetries(0))
@@ -126,7 +53,7 @@ func TestOfficialClientStreamsAChat(t *testing.T) {
 
 func TestConversationsStickAndSpread(t *testing.T) {
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
-		engines, urls := startEngines(t, 4, engine.Options{Timing: engine.Paced(10 * time.Millisecond)})
+		engines, urls := startFleet(t, 4, engine.Options{Timing: engine.Paced(10 * time.Millisecond)})
 		d := daemontest.Start(t, options{Endpoints: urls, FastPath: fastPath})
 		const conversations, turns = 32, 4
 		moves := make([]int, conversations)
@@ -164,8 +91,9 @@ func TestConversationsStickAndSpread(t *testing.T) {
 }
 
 func TestEnginesMayComeUpLater(t *testing.T) {
+	t.Parallel()
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
-		engines, urls := startEngines(t, 2, engine.Options{})
+		engines, urls := startFleet(t, 2, engine.Options{})
 		a, b := engines[0], engines[1]
 		a.Close()
 		b.Close()
@@ -182,7 +110,7 @@ func TestEnginesMayComeUpLater(t *testing.T) {
 				t.Fatal(err)
 			}
 			n := 0
-			daemontest.Eventually(t, "the engine to serve", func() bool { n++; return d.Chat(unique(n)).Endpoint() == s.URL })
+			eventually(t, "the engine to serve", func() bool { n++; return d.Chat(unique(n)).Endpoint() == s.URL })
 			want(t, d.Get("/readyz"), http.StatusOK)
 		}
 		if first, second := d.Chat(hello).Endpoint(), d.Chat(hello).Endpoint(); first == second {
@@ -191,26 +119,8 @@ func TestEnginesMayComeUpLater(t *testing.T) {
 	})
 }
 
-func TestFailedConnectionIsRetriedElsewhere(t *testing.T) {
-	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
-		engines, urls := startEngines(t, 2, engine.Options{})
-		// With probes this rare, only the requests can find the engine gone.
-		d := daemontest.Start(t, options{
-			Endpoints: urls, FastPath: fastPath, YAML: "policy: round-robin\nprobes: {interval: 1h, models_interval: 1h, metrics_interval: 1h, timeout: 20s}",
-		})
-		engines[0].Close()
-		for n := range 6 {
-			if got := want(t, d.Chat(unique(n)), http.StatusOK); got.Endpoint() != urls[1] {
-				t.Errorf("served by %s", got.Endpoint())
-			}
-		}
-		if d.Endpoint(urls[0]).Failures == 0 {
-			t.Error("no request was tried on the dead engine")
-		}
-	})
-}
-
 func TestModelsAreFoundAgainAfterARestart(t *testing.T) {
+	t.Parallel()
 	a := engine.StartFor(t, engine.Options{Models: []string{"x"}, MaxModelLen: 4096})
 	b := engine.StartFor(t, engine.Options{Models: []string{"y"}})
 	opts := options{Endpoints: []string{a.URL, b.URL}, StateDir: t.TempDir()}
@@ -225,7 +135,7 @@ func TestModelsAreFoundAgainAfterARestart(t *testing.T) {
 	want(t, d.Do(http.MethodGet, d.URL+"/v1/models", ""), http.StatusOK, `"x"`, `"y"`, `"max_model_len":4096`)
 
 	b.SetModels([]string{"y"}, []string{"z"})
-	daemontest.Eventually(t, "the new adapter", func() bool { return d.Chat(chat{Model: "z", Turns: hello.Turns}).Endpoint() == b.URL })
+	eventually(t, "the new adapter", func() bool { return d.Chat(chat{Model: "z", Turns: hello.Turns}).Endpoint() == b.URL })
 	if e := d.Endpoint(b.URL); !slices.Equal(e.Models, []string{"y"}) || !slices.Equal(e.Adapters, []string{"z"}) {
 		t.Errorf("got %+v", e)
 	}
@@ -235,6 +145,7 @@ func TestModelsAreFoundAgainAfterARestart(t *testing.T) {
 }
 
 func TestUnixAndIPv6Endpoints(t *testing.T) {
+	t.Parallel()
 	for name, listen := range map[string]string{"unix": "unix:" + filepath.Join(t.TempDir(), "e"), "ipv6": "[::1]:0"} {
 		t.Run(name, func(t *testing.T) {
 			s, err := engine.Start(engine.Options{Listen: listen, Timing: engine.Fast()})
@@ -253,19 +164,21 @@ func TestUnixAndIPv6Endpoints(t *testing.T) {
 }
 
 func TestShutdownFinishesStreams(t *testing.T) {
+	t.Parallel()
 	daemontest.BothPaths(t, func(t *testing.T, fastPath string) {
 		s := engine.StartFor(t, engine.Options{})
 		d := daemontest.Start(t, options{Endpoints: []string{s.URL}, FastPath: fastPath})
 		finish := holdStream(t, d, s, "")
 		d.Shutdown()
-		daemontest.Eventually(t, "unreadiness", func() bool { return strings.Contains(d.Get("/readyz").Body, "stopping") })
-		daemontest.Eventually(t, "the listener to close", func() bool { return d.Chat(hello).Err != nil })
+		eventually(t, "unreadiness", func() bool { return strings.Contains(d.Get("/readyz").Body, "stopping") })
+		eventually(t, "the listener to close", func() bool { return d.Chat(hello).Err != nil })
 		want(t, d.Get("/healthz"), http.StatusOK)
 		finish()
 	})
 }
 
 func TestShutdownCutsStreamsAfterTheGrace(t *testing.T) {
+	t.Parallel()
 	s := engine.StartFor(t, engine.Options{})
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}, YAML: "shutdown_grace: 50ms"})
 	s.Inject(engine.Fault{AfterTokens: 2, Stall: true})
@@ -280,6 +193,7 @@ func TestShutdownCutsStreamsAfterTheGrace(t *testing.T) {
 	}
 }
 
+// Not parallel: goroutines are checked only when no other daemon runs.
 func TestFailedStartLeavesNothingRunning(t *testing.T) {
 	_, err := daemontest.TryStart(t, options{YAML: "log: {access_file: absent/access.log}"})
 	if err == nil || !strings.Contains(err.Error(), "log.access_file") {

@@ -1,4 +1,4 @@
-package opstest
+package e2e
 
 import (
 	"encoding/json"
@@ -7,6 +7,7 @@ import (
 	"math/rand/v2"
 	"net/http"
 	"os"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -14,17 +15,18 @@ import (
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/load"
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/daemontest"
 )
 
-// only leaves one engine undrained, or all of them for -1.
-func only(b *Balancer, fleet engines, keep int) {
+// drainAllBut leaves one engine undrained, or all of them for -1.
+func drainAllBut(t *testing.T, b *balancer, fleet hosts, keep int) {
 	for i, e := range fleet {
 		change := b.Admin.Drain
 		if i == keep || keep < 0 {
 			change = b.Admin.Undrain
 		}
-		_, err := change(b.t.Context(), e.URL)
-		b.check(err)
+		_, err := change(t.Context(), e.URL)
+		must(t, err)
 	}
 }
 
@@ -35,26 +37,26 @@ func TestUpgradeUnderAThousandStreams(t *testing.T) {
 }
 
 func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
-	fleet, release := startEngines(t, 4)
-	b := builder.Start(t, fleet.config()+"fast_path: "+fastPath)
-	b.AwaitStates(fleet.states())
+	fleet, release := startHosts(t, 4)
+	b := install(t, fleet.config()+"fast_path: "+fastPath)
+	b.WaitStates(fleet.states())
 
 	// Each conversation is forced onto an engine, so that hashing alone would not find it again.
 	client, random := load.NewClient(), rand.New(rand.NewPCG(1, 2))
 	defer client.CloseIdleConnections()
 	var chats []*load.Chat
 	for i := range fleet {
-		only(b, fleet, i)
+		drainAllBut(t, b, fleet, i)
 		for range 16 {
 			chats = append(chats, &load.Chat{})
-			turn(t, client, b, chats[len(chats)-1], load.Prose(random, 16<<10))
+			nextTurn(t, client, b, chats[len(chats)-1], load.Prose(random, 16<<10))
 		}
 	}
-	only(b, fleet, -1)
+	drainAllBut(t, b, fleet, -1)
 	hitRate := func() float64 {
 		var cached, prompt int
 		for _, chat := range chats {
-			sample := turn(t, client, b, chat, "Go on.")
+			sample := nextTurn(t, client, b, chat, "Go on.")
 			cached, prompt = cached+sample.CachedTokens, prompt+sample.PromptTokens
 		}
 		return 100 * float64(cached) / float64(prompt)
@@ -70,10 +72,10 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 	if before < 90 || math.Abs(before-after) > 2 {
 		t.Errorf("the hit rate went from %.1f%% to %.1f%%", before, after)
 	}
-	if now := b.Status(); now.PID == old.PID || now.FastPath != old.FastPath || !Running(old.PID) {
+	if now := b.Status(); now.PID == old.PID || now.FastPath != old.FastPath || !daemontest.Running(old.PID) {
 		t.Errorf("process %d with %+v was replaced by %d with %+v", old.PID, old.FastPath, now.PID, now.FastPath)
 	}
-	Await(t, "the successor to count its predecessor's streams", func() bool {
+	eventually(t, "the successor to count its predecessor's streams", func() bool {
 		elsewhere := 0
 		for _, e := range b.Status().Endpoints {
 			elsewhere += e.InflightElsewhere
@@ -85,7 +87,7 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 	release()
 	finishDrain()
 	finishStreams()
-	Await(t, "the old process to exit", func() bool { return !Running(old.PID) })
+	eventually(t, "the old process to exit", func() bool { return !daemontest.Running(old.PID) })
 	arrivals.flows()
 	arrivals.stop()
 	t.Logf("%d streams and %d other requests, without an error", streams, arrivals.answered.Load())
@@ -93,9 +95,9 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 
 func TestResponsesKeepTheirOwnerOverAnUpgrade(t *testing.T) {
 	t.Parallel()
-	fleet, _ := startEngines(t, 4)
-	b := builder.Start(t, fleet.config())
-	b.AwaitStates(fleet.states())
+	fleet, _ := startHosts(t, 4)
+	b := install(t, fleet.config())
+	b.WaitStates(fleet.states())
 	client := &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 	// respond returns the new response's id, and the endpoint that made it.
 	respond := func(input, previous string) (id, endpoint string) {
@@ -123,20 +125,23 @@ func TestResponsesKeepTheirOwnerOverAnUpgrade(t *testing.T) {
 	}
 
 	// This one's id reaches the old process only after the hand-over.
-	only(b, fleet, 3)
+	drainAllBut(t, b, fleet, 3)
 	lift, late := fleet[3].Inject(engine.Fault{Path: "/v1/responses", Hang: true, Count: 1}), make(chan [2]string, 1)
 	go func() {
 		id, endpoint := respond("late", "")
 		late <- [2]string{id, endpoint}
 	}()
-	Await(t, "the late request", func() bool { return fleet[3].Inflight() == 1 })
-	only(b, fleet, -1)
-	old := b.Signal(syscall.SIGUSR2)
-	Await(t, "the hand-over", func() bool { return strings.Count(b.Log(), "msg=serving") == 2 })
+	eventually(t, "the late request", func() bool { return fleet[3].Inflight() == 1 })
+	drainAllBut(t, b, fleet, -1)
+	old := b.PID()
+	b.Signal(syscall.SIGUSR2)
+	eventually(t, "the hand-over", func() bool { return strings.Count(b.Log(), "msg=serving") == 2 })
 	lift()
 	answer := <-late
 	owners[answer[0]] = answer[1]
-	Await(t, "the old process to exit", func() bool { return !Running(old) && strings.Contains(b.Log(), "previous process has finished") })
+	eventually(t, "the old process to exit", func() bool {
+		return !daemontest.Running(old) && strings.Contains(b.Log(), "previous process has finished")
+	})
 
 	sent := func() (n int) {
 		for _, e := range fleet {
@@ -157,9 +162,10 @@ func TestResponsesKeepTheirOwnerOverAnUpgrade(t *testing.T) {
 
 func TestFailedSuccessorLeavesTheOldProcessServing(t *testing.T) {
 	t.Parallel()
-	fleet, _ := startEngines(t, 2)
-	b := builder.Start(t, fleet.config())
-	b.AwaitStates(fleet.states())
+	fleet, _ := startHosts(t, 2)
+	config := "listen: 127.0.0.1:0\n" + fleet.config()
+	b := install(t, config)
+	b.WaitStates(fleet.states())
 	old, arrivals := b.Status(), startTraffic(t, b)
 	fails := func(cause string) {
 		t.Helper()
@@ -172,29 +178,29 @@ func TestFailedSuccessorLeavesTheOldProcessServing(t *testing.T) {
 		}
 	}
 
-	b.Configure(fleet.config() + "polcy: prefix")
+	b.WriteConfig(config + "polcy: prefix")
 	fails("polcy")
 
 	// This one fails as late as it can, with the admin listener and the affinity already taken.
-	b.check(os.WriteFile(b.Path("config.yaml"), []byte("listen: "+fleet[0].Addr+"\nadmin: {listen: '127.0.0.1:0'}\n"+fleet.config()), 0o600))
+	b.WriteConfig("listen: " + fleet[0].Addr + "\n" + fleet.config())
 	fails("address already in use")
 
-	b.Configure(fleet.config() + "workers: 3")
-	b.Install(b.Path("config.yaml"))
+	b.WriteConfig(config + "workers: 3" + defaultProbes)
+	b.Install(b.ConfigFile)
 	fails("permission denied")
-	b.check(os.WriteFile(b.Path("broken"), []byte("#!/bin/sh\nexit 1\n"), 0o700))
-	b.Install(b.Path("broken"))
+	must(t, os.WriteFile(filepath.Join(b.Dir, "broken"), []byte("#!/bin/sh\nexit 1\n"), 0o700))
+	b.Install(filepath.Join(b.Dir, "broken"))
 	fails("exited")
 
-	b.Install(builder.Executable(t))
+	b.Install(daemontest.Build(t))
 	var done api.Upgraded
 	for range 2 {
 		var err error
 		done, err = b.Admin.Upgrade(t.Context())
-		b.check(err)
+		must(t, err)
 		arrivals.flows()
 	}
-	Await(t, "both earlier processes to exit", func() bool { return !Running(old.PID) && !Running(done.PreviousPID) })
+	eventually(t, "both earlier processes to exit", func() bool { return !daemontest.Running(old.PID) && !daemontest.Running(done.PreviousPID) })
 	arrivals.flows()
 	arrivals.stop()
 }

@@ -1,4 +1,4 @@
-package daemon_test
+package e2e
 
 import (
 	"crypto/tls"
@@ -114,14 +114,14 @@ func TestTLSToClientsWithARenewedCertificate(t *testing.T) {
 			return daemontest.Read(client.Post("https://"+d.Addr+daemontest.ChatPath, "application/json", body)).Text() == engine.Reply("Hello", 4) //nolint:bodyclose // Read closes it.
 		}
 		d.WriteFile("cert", renewed.Cert)
-		daemontest.Eventually(t, "the half-written pair to be passed over", func() bool {
+		eventually(t, "the half-written pair to be passed over", func() bool {
 			if !trusts(old) {
 				t.Fatal("the old certificate is gone before the new one is whole")
 			}
 			return strings.Contains(d.Log(), "certificate not reloaded")
 		})
 		d.WriteFile("key", renewed.Key)
-		daemontest.Eventually(t, "the new certificate", func() bool { return trusts(renewed) })
+		eventually(t, "the new certificate", func() bool { return trusts(renewed) })
 		if d.Chat(hello).Status == http.StatusOK {
 			t.Error("plain HTTP is served too")
 		}
@@ -143,7 +143,7 @@ func TestMutualTLSToEngines(t *testing.T) {
 	})
 	because := func(reason string) {
 		t.Helper()
-		daemontest.Eventually(t, reason, func() bool { return strings.Contains(d.Endpoint(s.URL).Reason, reason) })
+		eventually(t, reason, func() bool { return strings.Contains(d.Endpoint(s.URL).Reason, reason) })
 	}
 	because("unknown authority")
 	d.WriteFile("ca", server.Cert)
