@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"fmt"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -67,13 +68,17 @@ func TestFastPathTakesNoLockAndDoesNotAllocate(t *testing.T) {
 	s.room.mu.Lock()
 	defer s.room.mu.Unlock()
 	var ticket Ticket
-	// The race detector makes sync.Pool drop a quarter of what it is given, so take the best run.
-	least := 1.0
-	for i := range 20 {
-		least = min(least, testing.AllocsPerRun(1, func() { cycle(s, requests[i], &ticket) }))
+	// Under the race detector sync.Pool drops a random quarter of what it is given. Refilling it with
+	// a pick that has been used before keeps those losses out of the count.
+	spare, refills := s.picks.Get(), 0
+	s.picks = sync.Pool{New: func() any { refills++; return spare }}
+	for _, req := range requests {
+		if allocations := testing.AllocsPerRun(20, func() { cycle(s, req, &ticket) }); allocations != 0 {
+			t.Fatalf("a pick allocates %v times", allocations)
+		}
 	}
-	if least > 0 {
-		t.Error("every pick allocates")
+	if refills >= 20*len(requests) {
+		t.Error("picks are not given back to their pool")
 	}
 }
 
