@@ -26,14 +26,31 @@ type dnsSource struct {
 func newDNSSource(config DNS, normalize normalizer) *dnsSource {
 	// Strict, because half of an answer (AAAA without A) would remove the other half's engines.
 	resolver := &net.Resolver{PreferGo: true, StrictErrors: true}
-	if server, _ := config.serverAddress(); server != "" {
+	server, _ := config.serverAddress()
+	resolver.Dial = func(ctx context.Context, network, systemServer string) (net.Conn, error) {
+		return dialNameServer(ctx, network, cmp.Or(server, systemServer))
+	}
+	if server != "" {
 		config.Name = strings.TrimSuffix(config.Name, ".") + "." // the system's search list is not that server's
-		resolver.Dial = func(ctx context.Context, network, _ string) (net.Conn, error) {
-			return new(net.Dialer).DialContext(ctx, network, server)
-		}
 	}
 	config.Scheme = cmp.Or(config.Scheme, "http")
 	return &dnsSource{config, resolver, normalize}
+}
+
+// dialNameServer closes the socket when its query is cancelled. The resolver only sets a deadline,
+// so a cancelled query would otherwise keep its socket and goroutines until then.
+func dialNameServer(ctx context.Context, network, server string) (net.Conn, error) {
+	conn, err := new(net.Dialer).DialContext(ctx, network, server)
+	if err != nil {
+		return nil, err
+	}
+	context.AfterFunc(ctx, func() {
+		// A passed deadline is left to the read, which reports it as the timeout that it is.
+		if errors.Is(ctx.Err(), context.Canceled) {
+			conn.Close()
+		}
+	})
+	return conn, nil
 }
 
 func (s *dnsSource) watch(ctx context.Context, report reporter) {

@@ -6,8 +6,12 @@ import (
 	"net/netip"
 	"sync/atomic"
 	"testing"
+	"time"
 
+	"go.uber.org/goleak"
 	"golang.org/x/net/dns/dnsmessage"
+
+	"warmpath/guards/polltest"
 )
 
 // zone is what the test's name server answers.
@@ -127,5 +131,26 @@ func TestMissingNameIsBelievedOnlyWhenRepeated(t *testing.T) {
 	})
 	if doubted != absentAfter-1 {
 		t.Errorf("doubted %d times", doubted)
+	}
+}
+
+func TestCancelledLookupLeavesNothingBehind(t *testing.T) {
+	for _, config := range []DNS{{Name: "engines.test", Port: 8000}, {Name: "_http._tcp.engines.test", Type: "SRV"}} {
+		silent, err := net.ListenPacket("udp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		defer silent.Close()
+		others := goleak.IgnoreCurrent()
+		config.Server = silent.LocalAddr().String()
+		ctx, cancel := context.WithCancel(t.Context())
+		go func() { _, _ = newDNSSource(config, normalize).lookup(ctx) }()
+		_ = silent.SetDeadline(time.Now().Add(polltest.Patience))
+		_, _, err = silent.ReadFrom(make([]byte, 512))
+		cancel()
+		if err != nil {
+			t.Fatalf("no query came: %v", err)
+		}
+		goleak.VerifyNone(t, others)
 	}
 }
