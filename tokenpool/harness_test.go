@@ -14,6 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"warmpath/assets/demo"
+	"warmpath/guards/polltest"
 	"warmpath/tokenpool/native"
 )
 
@@ -36,14 +37,7 @@ func check(t testing.TB, err error) {
 	}
 }
 
-func eventually(t testing.TB, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting until %s", what)
-		}
-	}
-}
+var eventually = polltest.Eventually
 
 func demoFolder(t testing.TB) string {
 	dir := t.TempDir()

@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"github.com/coder/websocket"
+
+	"warmpath/guards/polltest"
 )
 
 type answer struct {
@@ -62,14 +64,7 @@ func (a answer) field(key string) string {
 	return string(fields[key])
 }
 
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("never true: " + what)
-		}
-	}
-}
+var eventually = polltest.Eventually
 
 // completion has 100 built-in tokens.
 func completion(extra string) string {

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"warmpath/benchmarks/engine"
+	"warmpath/guards/polltest"
 )
 
 func options(url string) Options {
@@ -68,10 +69,8 @@ func TestArrivalsDoNotWaitForAnswers(t *testing.T) {
 	lift := server.Inject(engine.Fault{Hang: true})
 	done := make(chan Report)
 	go func() { done <- Run(t.Context(), options(server.URL)) }()
-	for deadline := time.Now().Add(30 * time.Second); server.Inflight() < offered; time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("%d of %d requests arrived at an engine that answers none", server.Inflight(), offered)
-		}
+	if !polltest.Within(polltest.Patience, func() bool { return server.Inflight() >= offered }) {
+		t.Fatalf("%d of %d requests arrived at an engine that answers none", server.Inflight(), offered)
 	}
 	lift()
 	if report := <-done; report.Succeeded != offered || offered < 30 {

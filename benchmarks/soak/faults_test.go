@@ -18,7 +18,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"warmpath/daemon/admin/api"
-	"warmpath/daemon/daemontest"
+	"warmpath/guards/polltest"
 )
 
 // fault does its harm and undoes it. It fails if the harm did not happen.
@@ -179,10 +179,8 @@ func (r *run) upgrade(*rand.Rand) error {
 
 // await is for goroutines other than the test's own, which may not end it.
 func await(what string, condition func() bool) error {
-	for end := time.Now().Add(daemontest.Patience); !condition(); time.Sleep(100 * time.Millisecond) {
-		if time.Now().After(end) {
-			return errors.New("gave up waiting for " + what)
-		}
+	if !polltest.Within(polltest.Patience, condition) {
+		return errors.New("gave up waiting for " + what)
 	}
 	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"syscall"
 	"testing"
-	"time"
 
 	"github.com/VictoriaMetrics/metrics"
 	"golang.org/x/sys/unix"
@@ -71,16 +70,6 @@ func Unprivileged(t *testing.T, capabilities ...uintptr) bool {
 		t.Fatalf("without root: %v\n%s", err, output)
 	}
 	return false
-}
-
-// Eventually waits until condition holds, and fails the test if it never does.
-func Eventually(t testing.TB, what string, condition func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !condition(); time.Sleep(time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
-		}
-	}
 }
 
 // WantMetrics fails the test unless the set's text holds each of the lines.

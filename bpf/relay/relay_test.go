@@ -18,6 +18,7 @@ import (
 
 	"warmpath/bpf"
 	"warmpath/bpf/bpftest"
+	"warmpath/guards/polltest"
 )
 
 const patience = time.Minute
@@ -70,7 +71,7 @@ func (c *circuit) sendAlone(t testing.TB, segment []byte) (relayed bool) {
 	s := c.engine.slot
 	loan, passed := s.loan.Load(), s.passed.Load()
 	c.send(t, segment)
-	bpftest.Eventually(t, "the segment arrives", func() bool { return s.loan.Load() != loan || s.passed.Load() != passed })
+	polltest.Eventually(t, "the segment to arrive", func() bool { return s.loan.Load() != loan || s.passed.Load() != passed })
 	return s.passed.Load() == passed
 }
 

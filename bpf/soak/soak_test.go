@@ -29,6 +29,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"warmpath/bpf/bpftest"
+	"warmpath/guards/polltest"
 )
 
 var (
@@ -107,7 +108,7 @@ func TestResponsesAreExact(t *testing.T) {
 	if relayed < float64(bodyBytes.Load())/20 || trimmed == 0 {
 		t.Error("the run did not exercise the relay")
 	}
-	bpftest.Eventually(t, "no load is held", func() bool { return metric("warmpath_endpoint_inflight") == 0 })
+	polltest.Eventually(t, "the load to go", func() bool { return metric("warmpath_endpoint_inflight") == 0 })
 }
 
 func startEngine(t *testing.T, h host) {
@@ -158,7 +159,7 @@ func startDaemon(t *testing.T, h host) (metric func(name string) float64) {
 		body, err := io.ReadAll(response.Body)
 		return string(body), err == nil && response.StatusCode == http.StatusOK
 	}
-	bpftest.Eventually(t, "the daemon is ready", func() bool {
+	polltest.Eventually(t, "the daemon to be ready", func() bool {
 		_, ok := get("/readyz")
 		return ok
 	})

@@ -18,6 +18,7 @@ import (
 
 	"warmpath/bpf"
 	"warmpath/bpf/bpftest"
+	"warmpath/guards/polltest"
 )
 
 func bothPaths(t *testing.T, test func(*testing.T, Mode)) {
@@ -115,7 +116,7 @@ func TestLeastConnections(t *testing.T) {
 	for _, conn := range byWorker[2] {
 		conn.Close()
 	}
-	bpftest.Eventually(t, "worker 2 is idle", func() bool { return g.program.loads[2].open.Load() == 0 })
+	polltest.Eventually(t, "worker 2 to be idle", func() bool { return g.program.loads[2].open.Load() == 0 })
 	wantSpread(t, connect(t, g, 10), 0, 0, 10, 0)
 	bpftest.WantMetrics(t, set, "warmpath_fastpath_steered_total 50", `warmpath_fastpath_active{feature="steer"} 1`)
 }
@@ -144,7 +145,7 @@ func TestAbandonedHandshakesLeaveNoLoad(t *testing.T) {
 	for range 20 {
 		abandonHandshake(t, g.Addr().(*net.TCPAddr))
 	}
-	bpftest.Eventually(t, "the handshakes are steered", func() bool { return g.program.loads[0].steered.Load() >= 20 })
+	polltest.Eventually(t, "the handshakes to be steered", func() bool { return g.program.loads[0].steered.Load() >= 20 })
 	for range 50 {
 		g.Closed(1)
 	}

@@ -248,7 +248,7 @@ func (d *Daemon) Log() string {
 	return string(text)
 }
 
-// Eventually waits for a condition, and fails the test if it doesn't come. what completes "waiting for".
+// Eventually waits for a condition, and fails the test if it doesn't come. what names it in that failure.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	polltest.Eventually(t, what, condition)

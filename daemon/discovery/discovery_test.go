@@ -15,13 +15,11 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.uber.org/goleak"
+
+	"warmpath/guards/polltest"
 )
 
-func TestMain(m *testing.M) {
-	// A cancelled lookup runs on inside the resolver until its own timeout.
-	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("net.(*Resolver).exchange"),
-		goleak.IgnoreAnyFunction("net.(*Resolver).lookupIP"), goleak.IgnoreAnyFunction("net.(*Resolver).lookupIPAddr.func2"))
-}
+func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 func normalize(url string) (string, error) {
 	if !strings.Contains(url, ":") || strings.ContainsAny(url, "=#") {
@@ -90,10 +88,8 @@ func (n *node) fleet() string {
 
 func (n *node) await(what string, done func() bool) {
 	n.t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(5 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			n.t.Fatalf("never saw %s; fleets %q, sources %+v", what, n.history(), n.Status())
-		}
+	if !polltest.Within(time.Minute, done) {
+		n.t.Fatalf("never saw %s; fleets %q, sources %+v", what, n.history(), n.Status())
 	}
 }
 

@@ -12,7 +12,6 @@ import (
 	"strings"
 	"sync/atomic"
 	"testing"
-	"time"
 
 	"github.com/VictoriaMetrics/metrics"
 	"go.uber.org/goleak"
@@ -20,6 +19,7 @@ import (
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/engine/model"
 	"warmpath/benchmarks/engine/publish"
+	"warmpath/guards/polltest"
 	"warmpath/scheduler/prefix"
 )
 
@@ -27,14 +27,7 @@ func TestMain(m *testing.M) { goleak.VerifyTestMain(m) }
 
 const anyPort = "tcp://127.0.0.1:0"
 
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(30 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatal("never true: " + what)
-		}
-	}
-}
+var eventually = polltest.Eventually
 
 // ids is a prompt of whole strides. Prompts of one family are prefixes of each other.
 func ids(family uint32, strides int) []uint32 {
@@ -90,16 +83,16 @@ func (f *follower) strides(family uint32) int {
 func (f *follower) await(status string, strides ...int) {
 	f.t.Helper()
 	want := fmt.Sprint(status, strides)
-	for deadline := time.Now().Add(30 * time.Second); ; time.Sleep(2 * time.Millisecond) {
+	var got string
+	if !polltest.Within(polltest.Patience, func() bool {
 		var have []int
 		for i := range strides {
 			have = append(have, f.strides(uint32(i+1)))
 		}
-		if got := fmt.Sprint(f.Status(), have); got == want {
-			return
-		} else if time.Now().After(deadline) {
-			f.t.Fatalf("%s, want %s", got, want)
-		}
+		got = fmt.Sprint(f.Status(), have)
+		return got == want
+	}) {
+		f.t.Fatalf("%s, want %s", got, want)
 	}
 }
 

@@ -15,6 +15,8 @@ import (
 	"syscall"
 	"testing"
 	"time"
+
+	"warmpath/guards/polltest"
 )
 
 // browser is headless Chromium, driven over WebDriver.
@@ -98,12 +100,13 @@ func (b *browser) act(selector, action, text string) {
 // await waits until the visible text has all of wants.
 func (b *browser) await(wants ...string) {
 	b.t.Helper()
-	deadline := time.Now().Add(time.Minute)
 	for _, want := range wants {
-		for text := ""; !strings.Contains(text, want); time.Sleep(20 * time.Millisecond) {
-			if text = b.evaluate("document.body.innerText"); time.Now().After(deadline) {
-				b.t.Fatalf("the page never showed %q:\n%s", want, text)
-			}
+		var text string
+		if !polltest.Within(time.Minute, func() bool {
+			text = b.evaluate("document.body.innerText")
+			return strings.Contains(text, want)
+		}) {
+			b.t.Fatalf("the page never showed %q:\n%s", want, text)
 		}
 	}
 }

@@ -20,6 +20,8 @@ import (
 	"time"
 
 	"golang.org/x/sys/unix"
+
+	"warmpath/guards/polltest"
 )
 
 const patience = time.Minute
@@ -209,9 +211,7 @@ func (s session) say(command string) string {
 // await ends at the connection's deadline.
 func (s session) await(command, want string) {
 	s.t.Helper()
-	for s.say(command) != want {
-		time.Sleep(5 * time.Millisecond)
-	}
+	polltest.Eventually(s.t, command+" to give "+want, func() bool { return s.say(command) == want })
 }
 
 // awaitNotice skips to the next notice that contains want, and returns it with its sender.

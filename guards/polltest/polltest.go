@@ -10,11 +10,11 @@ import (
 // Patience is how long to wait for something that should happen. It allows for a loaded machine.
 const Patience = 30 * time.Second
 
-// Eventually waits for a condition, and fails the test if it doesn't come. what completes "waiting for".
+// Eventually waits for a condition, and fails the test if it doesn't come. what names it in that failure.
 func Eventually(t testing.TB, what string, condition func() bool) {
 	t.Helper()
 	if !Within(Patience, condition) {
-		t.Fatalf("gave up waiting for %s", what)
+		t.Fatalf("gave up waiting: %s", what)
 	}
 }
 

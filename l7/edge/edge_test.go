@@ -19,6 +19,8 @@ import (
 	"github.com/zeebo/xxh3"
 	"go.uber.org/goleak"
 	"golang.org/x/sys/unix"
+
+	"warmpath/guards/polltest"
 )
 
 func TestMain(m *testing.M) {
@@ -101,22 +103,13 @@ func bothLinks(t *testing.T, limits Limits, test func(t *testing.T, f *fixture))
 				t.Fatal(err)
 			}
 			t.Cleanup(func() {
-				f.eventually("every connection and buffer is gone", func() bool { return f.Connections() == 0 && f.buffered.Load() == 0 })
+				polltest.Eventually(f.t, "every connection and buffer is gone", func() bool { return f.Connections() == 0 && f.buffered.Load() == 0 })
 				if err := f.Shutdown(context.Background(), 0); err != nil {
 					t.Error(err)
 				}
 			})
 			test(t, f)
 		})
-	}
-}
-
-func (f *fixture) eventually(what string, holds func() bool) {
-	f.t.Helper()
-	for deadline := time.Now().Add(20 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			f.t.Fatalf("timed out waiting until %s", what)
-		}
 	}
 }
 
@@ -197,9 +190,9 @@ func TestPipelinedRequestsAreAnsweredInOrder(t *testing.T) {
 func TestPipelinedInputIsBounded(t *testing.T) {
 	bothLinks(t, Limits{}, func(t *testing.T, f *fixture) {
 		c := f.dial(post("/wait", "first") + post("/", "second"))
-		f.eventually("the first request waits", func() bool { return f.waiting.Load() == 1 })
+		polltest.Eventually(f.t, "the first request waits", func() bool { return f.waiting.Load() == 1 })
 		c.send(post("/", strings.Repeat("x", 4*maxPipelinedBytes)))
-		f.eventually("the excess is dropped", func() bool {
+		polltest.Eventually(f.t, "the excess is dropped", func() bool {
 			conn := f.list()[0]
 			conn.mu.Lock()
 			defer conn.mu.Unlock()
@@ -235,7 +228,7 @@ func TestSharedLimits(t *testing.T) {
 	bothLinks(t, Limits{BufferedBytes: 100 << 10, Connections: 2}, func(_ *testing.T, f *fixture) {
 		body := strings.Repeat("x", 60<<10)
 		first := f.dial(post("/wait", body))
-		f.eventually("the first request waits", func() bool { return f.waiting.Load() == 1 })
+		polltest.Eventually(f.t, "the first request waits", func() bool { return f.waiting.Load() == 1 })
 		second := f.dial(post("/", ""))
 		second.expect(200, "")
 		f.dial(post("/", "")).expect(503, "2 connections")
@@ -268,11 +261,11 @@ func TestSlowAndSilentClientsTimeOut(t *testing.T) {
 func TestHalfCloseCountsAsLeaving(t *testing.T) {
 	bothLinks(t, Limits{}, func(t *testing.T, f *fixture) {
 		c := f.dial(post("/wait", ""))
-		f.eventually("the request waits", func() bool { return f.waiting.Load() == 1 })
+		polltest.Eventually(f.t, "the request waits", func() bool { return f.waiting.Load() == 1 })
 		if err := c.Conn.(interface{ CloseWrite() error }).CloseWrite(); err != nil {
 			t.Fatal(err)
 		}
-		f.eventually("the request is cancelled", func() bool { return f.waiting.Load() == 0 })
+		polltest.Eventually(f.t, "the request is cancelled", func() bool { return f.waiting.Load() == 0 })
 	})
 }
 
@@ -280,10 +273,10 @@ func TestShutdownFinishesRequests(t *testing.T) {
 	bothLinks(t, Limits{}, func(t *testing.T, f *fixture) {
 		busy, idle := f.dial(post("/wait", "a")), f.dial(post("/", ""))
 		idle.expect(200, "")
-		f.eventually("the request waits", func() bool { return f.waiting.Load() == 1 })
+		polltest.Eventually(f.t, "the request waits", func() bool { return f.waiting.Load() == 1 })
 		done := make(chan error)
 		go func() { done <- f.Shutdown(t.Context(), time.Minute) }()
-		f.eventually("it drains", f.draining.Load)
+		polltest.Eventually(f.t, "it drains", f.draining.Load)
 		idle.send(post("/", "b"))
 		close(f.release)
 		if !idle.expect(200, digest("b")) || !busy.expect(200, digest("a")) {

@@ -13,6 +13,8 @@ import (
 
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
+
+	"warmpath/guards/polltest"
 )
 
 // Server is an etcd that keeps its address and data over Kill and Restart.
@@ -63,11 +65,9 @@ func (s *Server) Restart() {
 	if err := s.cmd.Start(); err != nil {
 		s.t.Fatal(err)
 	}
-	for deadline := time.Now().Add(time.Minute); !s.answers(); time.Sleep(100 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			output, _ := os.ReadFile(log.Name())
-			s.t.Fatalf("etcd did not start:\n%s", output)
-		}
+	if !polltest.Within(time.Minute, s.answers) {
+		output, _ := os.ReadFile(log.Name())
+		s.t.Fatalf("etcd did not start:\n%s", output)
 	}
 }
 
