@@ -56,19 +56,6 @@ func (d *Daemon) reloads(outcome string) *metrics.Counter {
 	return d.metrics.GetOrCreateCounter(`warmpath_config_reloads_total{outcome="` + outcome + `"}`)
 }
 
-func (b backend) Endpoints() []api.Endpoint {
-	endpoints := b.fleet.Endpoints()
-	for i := range endpoints {
-		// Others count by URL, so an engine's first rank stands for all of them.
-		if e := &endpoints[i]; i == 0 || endpoints[i-1].URL != e.URL {
-			// A predecessor reports through etcd too, so these overlap.
-			e.InflightElsewhere = max(b.discovery.Elsewhere(e.URL), b.process.Elsewhere(e.URL))
-			e.Unconfirmed = b.discovery.Unconfirmed(e.URL)
-		}
-	}
-	return endpoints
-}
-
 func (b backend) Tokenizers() []api.Tokenizer {
 	tokenizers := []api.Tokenizer{}
 	for _, status := range b.tokens.Status() {
@@ -84,7 +71,7 @@ func (b backend) Status() api.Status {
 		Policy: b.settings.Load().Policy, Ready: true, Queued: b.scheduler.Queued(),
 		FastPath:  api.FastPath{Steering: steering.Active, Relay: b.relay != nil, Reason: steering.Detail},
 		Endpoints: b.Endpoints(), Tokenizers: b.Tokenizers(), Recent: b.recent(),
-		Drained: append([]string{}, slices.Sorted(maps.Keys(b.drained()))...), Removed: b.store.Load().Removed,
+		Drained: append([]string{}, slices.Sorted(maps.Keys(b.currentSources().Drained()))...), Removed: b.store.Load().Removed,
 		Discovery: []api.Source{},
 	}
 	if err := b.Ready(); err != nil {

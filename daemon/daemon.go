@@ -26,6 +26,7 @@ import (
 	"warmpath/daemon/config"
 	"warmpath/daemon/discovery"
 	"warmpath/daemon/fleet"
+	"warmpath/daemon/membership"
 	"warmpath/daemon/state"
 	"warmpath/daemon/statuspage"
 	"warmpath/daemon/upgrade"
@@ -87,11 +88,14 @@ type Daemon struct {
 	// replaced is closed by Upgrade once a successor serves.
 	replaced chan struct{}
 
-	// changing orders reloads, upgrades, additions, removals and the start of the shutdown. It is taken before planning.
+	// changing orders reloads, upgrades, additions, removals and the start of the shutdown. It is taken before syncing.
 	changing sync.Mutex
-	// planning orders changes to the fleet's plan, and guards planned.
-	planning sync.Mutex
-	planned  *config.Config
+	// syncing orders changes to the fleet, and guards the fields below.
+	syncing sync.Mutex
+	// fleetConfig is the configuration that the fleet follows. It is nil while another is being put in force.
+	fleetConfig *config.Config
+	// applied is what the fleet was last told to be.
+	applied membership.Wanted
 }
 
 // Start reads the configuration, opens everything and begins to serve. After an error nothing is left open.

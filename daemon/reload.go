@@ -90,7 +90,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 		return err
 	}
 	// This is the last step that can fail, and when it does it has changed nothing.
-	if err := d.replanFor(ctx, c, c.Probes.Timeout); err != nil {
+	if err := d.configureFleet(ctx, c, c.Probes.Timeout); err != nil {
 		s.close()
 		return err
 	}

@@ -73,6 +73,8 @@ type Probes struct {
 	Failures        int           `yaml:"failures"`
 	ModelsInterval  time.Duration `yaml:"models_interval"`
 	MetricsInterval time.Duration `yaml:"metrics_interval"`
+	// IdleMetricsInterval is for an engine that does no work.
+	IdleMetricsInterval time.Duration `yaml:"idle_metrics_interval"`
 }
 
 // Model holds one model's tokenizer settings.

@@ -45,7 +45,7 @@ func defaults() *Config {
 		Log:           Log{Level: "info", Format: "text"},
 		Probes: Probes{
 			Interval: time.Second, Timeout: 5 * time.Second, Failures: 3,
-			ModelsInterval: 5 * time.Second, MetricsInterval: 500 * time.Millisecond,
+			ModelsInterval: 5 * time.Second, MetricsInterval: 500 * time.Millisecond, IdleMetricsInterval: 2 * time.Second,
 		},
 	}
 }

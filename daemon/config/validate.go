@@ -155,8 +155,12 @@ func (v *validator) limits(c *Config) {
 		v.addf("breaker.max_cooldown", "is below breaker.cooldown; raise it")
 	}
 	const shortest = 10 * time.Millisecond
+	if v.lines["probes.metrics_interval"] > 0 && v.lines["probes.idle_metrics_interval"] == 0 {
+		c.Probes.IdleMetricsInterval = max(c.Probes.MetricsInterval, shortest)
+	}
 	for key, interval := range map[string]time.Duration{
 		"interval": c.Probes.Interval, "models_interval": c.Probes.ModelsInterval, "metrics_interval": c.Probes.MetricsInterval,
+		"idle_metrics_interval": c.Probes.IdleMetricsInterval,
 	} {
 		if interval < shortest {
 			v.check("probes."+key, errors.New("would flood the engines; use 10ms or more"))

@@ -21,7 +21,7 @@ type affinity struct {
 func (f *Fleet) targets() (targets []*proxy.Target) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	for _, e := range f.sorted() {
+	for _, e := range f.engines {
 		for _, r := range e.ranks {
 			targets = append(targets, r.target)
 		}

@@ -10,60 +10,101 @@ import (
 	"warmpath/tokenpool"
 )
 
+// Tokenizers are the local tokenizers, as a tokenpool.Pool has them.
+type Tokenizers interface {
+	Status() []tokenpool.ModelStatus
+	Fingerprint(model string) string
+	Verify(ctx context.Context, model string, remote tokenpool.Remote) (*tokenpool.Mismatch, error)
+}
+
 // agreement is the outcome of comparing one model's tokenizers, and what was compared.
 type agreement struct {
 	api.Agreement
 	fingerprint string
 	restarts    int
-	retry       time.Time
+	// retry is when a comparison that failed is made again, and zero after one that succeeded.
+	retry time.Time
 }
 
-// Compare tokenizes a few prompts both locally and with the engine.
-func Compare(ctx context.Context, tokens *tokenpool.Pool, model string, remote probe.Tokenizer) api.Agreement {
-	switch mismatch, err := tokens.Verify(ctx, model, remote); {
-	case err != nil:
-		return api.Agreement{Verdict: api.VerdictUnverified, Detail: err.Error()}
-	case mismatch != nil:
-		return api.Agreement{Verdict: api.VerdictDiffers, Detail: mismatch.String()}
-	}
-	return api.Agreement{Verdict: api.VerdictAgrees}
+// watchTokenizers has every engine compared again when a local tokenizer changes.
+func (f *Fleet) watchTokenizers() {
+	var known map[string]string
+	f.tokenizersDue.repeat(f.ctx, func() time.Duration {
+		fingerprints := map[string]string{}
+		for _, status := range f.opts.Tokenizers.Status() {
+			fingerprints[status.Model] = f.opts.Tokenizers.Fingerprint(status.Model)
+		}
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		if !maps.Equal(known, fingerprints) {
+			known = fingerprints
+			for _, engines := range []map[string]*engine{f.engines, f.staged} {
+				for _, e := range engines {
+					e.agreementDue.fire()
+				}
+			}
+		}
+		if f.probes.Interval == 0 {
+			return untilFired
+		}
+		return f.probes.Interval
+	})
 }
 
 // checkAgreement compares each model's tokenizers once, and again when either side has changed.
-func (e *engine) checkAgreement(v view) {
+func (e *engine) checkAgreement(in probeInput) time.Duration {
+	if !in.metadataFresh {
+		return untilFired
+	}
 	e.fleet.mu.Lock()
-	models, known := e.models(), e.agreements
+	models, known := e.models, e.agreements
 	e.fleet.mu.Unlock()
 
-	tokens := e.fleet.opts.Tokens
-	next := map[string]agreement{}
+	next, pause := map[string]agreement{}, untilFired
 	for _, model := range models {
-		fingerprint := tokens.Fingerprint(model.ID)
+		fingerprint := e.fleet.opts.Tokenizers.Fingerprint(model.ID)
 		if fingerprint == "" {
 			continue
 		}
-		last := known[model.ID]
-		if last.fingerprint == fingerprint && last.restarts == v.restarts && (last.retry.IsZero() || time.Now().Before(last.retry)) {
-			next[model.ID] = last
-			continue
+		a := known[model.ID]
+		if a.fingerprint != fingerprint || a.restarts != in.restarts || !a.retry.IsZero() && !time.Now().Before(a.retry) {
+			a = e.compare(in, model.ID, a.Agreement)
+			a.fingerprint = fingerprint
 		}
-		ctx, cancel := context.WithTimeout(e.ctx, 2*v.probes.Timeout)
-		now := agreement{Compare(ctx, tokens, model.ID, probe.Tokenizer{Client: v.client, Kind: v.kind}), fingerprint, v.restarts, time.Time{}}
-		cancel()
-		switch now.Verdict {
-		case api.VerdictDiffers:
-			e.logger.Warn("the engine tokenizes differently, so local token ids are not used for it", "model", model.ID, "difference", now.Detail)
-		case api.VerdictUnverified:
-			e.fleet.counters.failures[probeTokenizer].Inc()
-			now.retry = time.Now().Add(2 * v.probes.ModelsInterval)
-			if last.Verdict == api.VerdictDiffers {
-				// Trust comes back only with proof.
-				now.Agreement = last.Agreement
-			}
+		if !a.retry.IsZero() {
+			pause = min(pause, time.Until(a.retry))
 		}
-		next[model.ID] = now
+		next[model.ID] = a
 	}
 	if !maps.Equal(known, next) {
-		e.record(func() { e.agreements = next })
+		e.record(func() {
+			e.agreements = next
+			if !maps.EqualFunc(known, next, func(a, b agreement) bool { return a.Verdict == b.Verdict }) {
+				e.revision++
+			}
+		})
 	}
+	return pause
+}
+
+// compare tokenizes a few prompts both locally and with the engine.
+func (e *engine) compare(in probeInput, model string, last api.Agreement) agreement {
+	ctx, cancel := context.WithTimeout(e.ctx, 2*in.probes.Timeout)
+	defer cancel()
+	mismatch, err := e.fleet.opts.Tokenizers.Verify(ctx, model, probe.Tokenizer{Client: in.client, Kind: in.kind})
+	a := agreement{Agreement: api.Agreement{Verdict: api.VerdictAgrees}, restarts: in.restarts}
+	switch {
+	case err != nil:
+		e.fleet.counters.failures[probeTokenizer].Inc()
+		a.Agreement = api.Agreement{Verdict: api.VerdictUnverified, Detail: err.Error()}
+		a.retry = time.Now().Add(2 * in.probes.ModelsInterval)
+		if last.Verdict == api.VerdictDiffers {
+			// A tokenizer that differed stays distrusted until a comparison succeeds.
+			a.Agreement = last
+		}
+	case mismatch != nil:
+		a.Agreement = api.Agreement{Verdict: api.VerdictDiffers, Detail: mismatch.String()}
+		e.logger.Warn("the engine tokenizes differently, so local token ids are not used for it", "model", model, "difference", a.Detail)
+	}
+	return a
 }

@@ -19,22 +19,6 @@ const (
 	probeTokenizer probeKind = "tokenizer"
 )
 
-// llamaCppScrapePause leaves llama.cpp the quiet second that it needs to notice that the client of a
-// request without streaming has gone. Each scrape is a task to it, and restarts that second.
-const llamaCppScrapePause = 1500 * time.Millisecond
-
-func (k probeKind) interval(v view) time.Duration {
-	switch {
-	case k == probeModels:
-		return v.probes.ModelsInterval
-	case k == probeMetrics && v.kind == probe.LlamaCpp:
-		return max(v.probes.MetricsInterval, llamaCppScrapePause)
-	case k == probeMetrics:
-		return v.probes.MetricsInterval
-	}
-	return v.probes.Interval
-}
-
 // counters are the whole fleet's.
 type counters struct {
 	failures map[probeKind]*metrics.Counter
@@ -49,14 +33,15 @@ func newCounters(set *metrics.Set) counters {
 	return c
 }
 
-// note counts a probe's outcome. The caller holds mu.
+// note keeps and counts a probe's outcome. The caller holds mu.
 func (e *engine) note(kind probeKind, err error) {
+	e.errors[kind] = err
 	switch {
 	case err == nil:
-		e.heard = time.Now()
+		e.lastAnswer = time.Now()
 	case probe.Absent(err):
-	case probe.Refused(err) && kind != probeHealth && e.met:
-		e.healthDue.ring()
+	case probe.Refused(err) && kind != probeHealth && e.metadataFresh:
+		e.healthDue.fire()
 		fallthrough
 	default:
 		e.fleet.counters.failures[kind].Inc()

@@ -9,15 +9,16 @@ import (
 	"sync"
 	"time"
 
-	"warmpath/daemon/admin/api"
 	"warmpath/daemon/config"
 	"warmpath/daemon/fleet/probe"
+	"warmpath/daemon/kvevents"
+	"warmpath/daemon/membership"
 	"warmpath/l7/proxy"
 	"warmpath/l7/upstream"
 )
 
-// engine is one server. Each of four loops keeps one thing up to date: health, models, load and
-// tokenizer agreement. So a route that hangs delays nothing else.
+// engine is one server. Health, models, load, tokenizer agreement and the hosts of its KV events
+// are each kept up to date by a loop of their own, so a route that hangs delays nothing else.
 type engine struct {
 	fleet   *Fleet
 	url     string
@@ -26,91 +27,98 @@ type engine struct {
 	ctx     context.Context
 	cancel  context.CancelFunc
 	// judged is closed at the first verdict on health.
-	judged                                         chan struct{}
-	healthDue, modelsDue, metricsDue, agreementDue alarm
+	judged                                                   chan struct{}
+	healthDue, modelsDue, metricsDue, agreementDue, hostsDue trigger
 	// scraping keeps scrapes in order, or an older counter after a newer would look like a restart.
 	scraping sync.Mutex
 
 	// The rest is guarded by fleet.mu.
-	spec   Spec
+	spec   membership.Endpoint
 	probes config.Probes
 	tls    *tls.Config
 	client *probe.Client
-	// joined is set once a plan in force has the engine. Only then has it ranks.
+	// joined is set once Apply has added the engine. Only then has it ranks.
 	joined bool
 	ranks  []*rank
+	// revision counts the changes to spec, catalogue, mounted and agreements, which are too large to compare after each probe.
+	revision int
+	// member is what routing is told of every rank, and summary what it was made from.
+	member  proxy.Member
+	summary summary
 
-	healthy bool
-	reason  string
-	// served is set once the engine has been healthy.
-	served bool
-	// met is set while the metadata is known to be the running process's.
-	met bool
-	// vanished is set when the engine stopped listening, until it is known whether it restarted.
-	vanished bool
-	strikes  int
-	// heard is when the engine last answered a probe of any kind.
-	heard    time.Time
+	healthy    bool
+	reason     string
+	wasHealthy bool
+	// metadataFresh is set while the metadata is known to be the running process's.
+	metadataFresh bool
+	// portClosed is set when the engine stopped listening, until it is known whether it restarted.
+	portClosed bool
+	// failures counts the failed health probes in a row.
+	failures int
+	// lastAnswer is when the engine last answered a probe of any kind.
+	lastAnswer time.Time
+	// errors holds the outcome of the latest probe of each kind.
+	errors   map[probeKind]error
 	restarts int
-	// healthRoutes counts the routes for health that the engine turned out to lack.
-	healthRoutes int
+	// absentHealthPaths counts the routes for health that the engine turned out to lack.
+	absentHealthPaths int
 
-	catalogue   probe.Catalogue
+	catalogue probe.Catalogue
+	// models is what the engine serves: what the operator declares, or else the catalogue's.
+	models      []probe.Model
 	mounted     map[string]bool
 	routesKnown bool
 	// scrape is the last good one, and scraped its time, which is zero if a later one failed.
-	scrape     *probe.Scrape
-	scraped    time.Time
+	scrape  *probe.Scrape
+	scraped time.Time
+	// lastUsed is when the engine was last seen to work, for anyone. requests is this balancer's total then.
+	lastUsed   time.Time
+	requests   uint64
 	agreements map[string]agreement
+	eventHosts kvevents.Hosts
 }
 
-// start makes an engine and begins to probe it. The caller holds mu.
-func (f *Fleet) start(spec Spec, probes config.Probes) *engine {
+// newEngine makes an engine that isn't being probed.
+func (f *Fleet) newEngine(spec membership.Endpoint, probes config.Probes) *engine {
 	address, _ := upstream.ParseAddress(spec.URL)
 	e := &engine{
 		fleet: f, url: spec.URL, address: address, logger: f.opts.Logger.With("endpoint", spec.URL), judged: make(chan struct{}),
-		healthDue: newAlarm(), modelsDue: newAlarm(), metricsDue: newAlarm(), agreementDue: newAlarm(),
+		healthDue: newTrigger(), modelsDue: newTrigger(), metricsDue: newTrigger(), agreementDue: newTrigger(), hostsDue: newTrigger(),
+		spec: spec, probes: probes, revision: 1, errors: map[probeKind]error{}, models: served(spec.Models, probe.Catalogue{}),
 	}
-	e.ctx, e.cancel = context.WithCancel(context.Background())
-	e.spec, e.probes = spec, probes
+	e.ctx, e.cancel = context.WithCancel(f.ctx)
 	e.connect()
-	f.running.Go(func() {
-		var loops sync.WaitGroup
-		loops.Go(func() { e.loop(e.modelsDue, probeModels, e.checkModels) })
-		loops.Go(func() { e.loop(e.metricsDue, probeMetrics, e.checkLoad) })
-		loops.Go(func() { e.loop(e.agreementDue, probeTokenizer, e.checkAgreement) })
-		e.loop(e.healthDue, probeHealth, e.checkHealth)
-		loops.Wait()
-		e.view().client.Close()
-	})
 	return e
 }
 
-// loop runs one check until the engine stops. All but health wait for the engine to be met.
-func (e *engine) loop(due alarm, kind probeKind, check func(view)) {
-	if kind == probeHealth {
-		check(e.view())
-	}
-	for due.pause(e.ctx, kind.interval(e.view())) {
-		if v := e.view(); v.met || kind == probeHealth {
-			check(v)
-		}
-	}
+// start makes an engine and begins to probe it.
+func (f *Fleet) start(spec membership.Endpoint, probes config.Probes) *engine {
+	e := f.newEngine(spec, probes)
+	f.running.Go(e.run)
+	return e
 }
 
-// view is what a probe needs, copied so that it can run without the lock.
-type view struct {
-	client   *probe.Client
-	probes   config.Probes
-	kind     probe.Kind
-	met      bool
-	restarts int
+// stop ends the probes and gives up the ranks. The caller holds mu, and flushes.
+func (e *engine) stop() {
+	e.cancel()
+	e.fleet.drop(e.ranks)
+	e.ranks = nil
 }
 
-func (e *engine) view() view {
+// probeInput is what a probe needs, copied so that it can run without the lock.
+type probeInput struct {
+	client        *probe.Client
+	probes        config.Probes
+	kind          probe.Kind
+	events        *config.KVEvents
+	metadataFresh bool
+	restarts      int
+}
+
+func (e *engine) probeInput() probeInput {
 	e.fleet.mu.Lock()
 	defer e.fleet.mu.Unlock()
-	return view{e.client, e.probes, e.kind(), e.met, e.restarts}
+	return probeInput{e.client, e.probes, e.kind(), e.spec.KVEvents, e.metadataFresh, e.restarts}
 }
 
 func (e *engine) kind() probe.Kind {
@@ -120,110 +128,51 @@ func (e *engine) kind() probe.Kind {
 	return e.catalogue.Kind
 }
 
-// record applies a probe's result, and publishes it if routing should change.
+// record applies a probe's result under the lock, and publishes it if routing should change.
 func (e *engine) record(change func()) {
 	e.fleet.mu.Lock()
 	defer e.fleet.mu.Unlock()
 	if e.ctx.Err() != nil {
 		return
 	}
-	before := e.member()
 	change()
-	if !e.joined {
-		return
-	}
-	if rearranged := e.arrangeRanks(); rearranged || !reflect.DeepEqual(before, e.member()) {
-		e.fleet.publish()
+	if e.joined {
+		e.refresh()
+		e.fleet.flush(e.fleet.opts.Publish)
 	}
 }
 
 // configure takes new settings. The caller holds mu.
-func (e *engine) configure(spec Spec, probes config.Probes) {
-	old, oldProbes := e.spec, e.probes
+func (e *engine) configure(spec membership.Endpoint, probes config.Probes) {
+	old := e.spec
+	if e.probes == probes && reflect.DeepEqual(old, spec) {
+		return
+	}
 	e.spec, e.probes = spec, probes
 	if old.APIKey.Value() != spec.APIKey.Value() || !reflect.DeepEqual(old.TLS, spec.TLS) {
 		e.client.Close()
 		e.connect()
 	}
-	if !reflect.DeepEqual(old, spec) || oldProbes != probes {
-		e.healthRoutes = 0
-		e.healthDue.ring()
-		e.modelsDue.ring()
-		e.metricsDue.ring()
+	e.models = served(spec.Models, e.catalogue)
+	e.revision++
+	e.absentHealthPaths = 0
+	for _, due := range []trigger{e.healthDue, e.modelsDue, e.metricsDue, e.agreementDue, e.hostsDue} {
+		due.fire()
 	}
 }
 
+// connect makes the client that probes use.
 func (e *engine) connect() {
 	var err error
-	if e.tls, err = e.spec.TLS.Config(e.logger, e.address.Hostname()); err != nil {
+	e.tls, err = e.spec.TLS.Config(e.logger, e.address.Hostname())
+	if err != nil {
 		// The files were good when the configuration was read. Trust nothing until the next reload.
 		e.logger.Error("the endpoint's TLS files can't be read", "cause", err)
 		e.tls = &tls.Config{VerifyConnection: func(tls.ConnectionState) error { return err }}
 	}
-	e.client = NewClient(e.address, e.spec.APIKey.Value(), e.tls)
-}
-
-// NewClient returns a client that probes the engine at an address.
-func NewClient(address upstream.Address, key string, config *tls.Config) *probe.Client {
-	if address.Network == "unix" {
-		return probe.New(probe.Options{BaseURL: "http://localhost", Socket: address.Location, Key: key})
+	opts := probe.Options{BaseURL: e.address.String(), Key: e.spec.APIKey.Value(), TLS: e.tls}
+	if e.address.Network == "unix" {
+		opts.BaseURL, opts.Socket = "http://localhost", e.address.Location
 	}
-	return probe.New(probe.Options{BaseURL: address.String(), Key: key, TLS: config})
-}
-
-// stop ends the probes and gives up the ranks. The caller holds mu.
-func (e *engine) stop() {
-	e.cancel()
-	e.fleet.leaving, e.ranks = append(e.fleet.leaving, e.ranks...), nil
-}
-
-func (e *engine) models() []probe.Model { return Served(e.spec.Models, e.catalogue) }
-
-// Served is what an engine serves: what the operator declares, or else what it lists.
-func Served(declared []string, catalogue probe.Catalogue) []probe.Model {
-	if len(declared) == 0 {
-		return catalogue.Models
-	}
-	models := make([]probe.Model, len(declared))
-	for i, name := range declared {
-		models[i].ID = name
-		for _, listed := range catalogue.Models {
-			// llama.cpp answers to any name with its one model.
-			if listed.ID == name || len(catalogue.Models) == 1 {
-				models[i].Parent, models[i].ContextTokens = listed.Parent, listed.ContextTokens
-			}
-		}
-	}
-	return models
-}
-
-// member describes the engine to the proxy, all but its Target. The caller holds mu.
-func (e *engine) member() proxy.Member {
-	m := proxy.Member{
-		Healthy: e.healthy, Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(),
-		Protocol: proxy.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
-		Mounted:      e.mounted,
-		KVEvents:     e.spec.KVEvents != nil && !e.fleet.deaf,
-		CountsTokens: e.kind() == probe.VLLM && !e.scraped.IsZero() && e.scrape.Tokens >= 0,
-	}
-	if e.spec.Role != "both" {
-		m.Role = proxy.Role(e.spec.Role)
-	}
-	if m.Protocol == "" && e.kind() == probe.SGLang {
-		m.Protocol = proxy.ProtocolSGLang
-	}
-	for _, model := range e.models() {
-		m.Models = append(m.Models, proxy.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens, OwnedBy: string(e.kind())})
-	}
-	m.Declared = make(map[string]proxy.Declaration, len(e.spec.Routes))
-	for name, route := range e.spec.Routes {
-		m.Declared[name] = proxy.Declaration(route)
-	}
-	m.Distrusted = map[string]bool{}
-	for model, a := range e.agreements {
-		if a.Verdict == api.VerdictDiffers {
-			m.Distrusted[model] = true
-		}
-	}
-	return m
+	e.client = probe.New(opts)
 }

@@ -1,11 +1,10 @@
-// Package fleet follows the engines, and tells the proxy what each of them can take.
+// Package fleet observes engines, and tells routing what each of them can take.
 //
-// One mutex guards all that is known. Probes run outside it and record their results under it,
-// and every change ends in one whole snapshot for the proxy, which never takes that mutex.
+// One mutex guards all that is known. Probes run outside it and record their results under it. A
+// change publishes only the endpoints that it touched, and requests never take that mutex.
 package fleet
 
 import (
-	"cmp"
 	"context"
 	"log/slog"
 	"maps"
@@ -16,72 +15,74 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"warmpath/daemon/config"
+	"warmpath/daemon/kvevents"
+	"warmpath/daemon/membership"
 	"warmpath/l7/proxy"
-	"warmpath/tokenpool"
 )
+
+// Publish takes the members that are new or differ and the targets that leave, as one change. Either
+// may be empty. Calls never overlap, and it must not call the Fleet.
+type Publish func(changed []proxy.Member, removed []*proxy.Target)
 
 // Options connect a Fleet to the other parts. All are required.
 type Options struct {
-	Proxy   *proxy.Proxy
-	Tokens  *tokenpool.Pool
-	Logger  *slog.Logger
-	Metrics *metrics.Set
-}
-
-// Spec is an engine that should be in the fleet.
-type Spec struct {
-	config.Endpoint
-	// Source is who named it.
-	Source string
-}
-
-// Plan is all that the operator has asked for.
-type Plan struct {
-	Settings proxy.Settings
-	Probes   config.Probes
-	// Engines have distinct, canonical URLs.
-	Engines []Spec
-	// Drained holds the URLs that are closed to new requests.
-	Drained map[string]bool
+	Publish    Publish
+	Tokenizers Tokenizers
+	Logger     *slog.Logger
+	Metrics    *metrics.Set
 }
 
 // Fleet is the set of engines. Its methods are safe for concurrent use.
 type Fleet struct {
 	opts     Options
 	counters counters
-	running  sync.WaitGroup
+	// ctx ends at Close, which then waits for running.
+	ctx           context.Context
+	cancel        context.CancelFunc
+	running       sync.WaitGroup
+	tokenizersDue trigger
 
 	mu      sync.Mutex
-	plan    Plan
+	probes  config.Probes
 	engines map[string]*engine
 	// staged are being probed, but take no requests until Apply.
-	staged map[string]*engine
-	// leaving holds the ranks that the next snapshot drops, and retired those dropped with requests still open.
+	staged  map[string]*engine
+	drained map[string]bool
+	// touched holds the ranks whose members may differ from the published ones.
+	touched []*rank
+	// leaving holds the ranks that the next publication removes, and retired those removed with requests still open.
 	leaving, retired []*rank
-	closed           bool
-	// deaf is set once KV events are left to a successor.
-	deaf bool
+	// eventSockets holds the sockets that each rank's KV events use.
+	eventSockets kvevents.Registry[*rank]
+	// eventsStopped is set once KV events are left to a successor.
+	eventsStopped bool
 }
 
 // New returns an empty fleet. Apply starts its probes, and Close ends them.
 func New(opts Options) *Fleet {
-	f := &Fleet{opts: opts, engines: map[string]*engine{}, staged: map[string]*engine{}}
-	f.counters = newCounters(opts.Metrics)
+	f := &Fleet{
+		opts: opts, counters: newCounters(opts.Metrics), tokenizersDue: newTrigger(),
+		engines: map[string]*engine{}, staged: map[string]*engine{},
+	}
+	f.ctx, f.cancel = context.WithCancel(context.Background())
+	f.running.Go(f.watchTokenizers)
 	return f
 }
 
-// Prepare probes the engines that the plan adds, and waits for their first verdicts until ctx ends.
+// Prepare probes the engines that a change adds, and waits that long for their first verdicts.
 // An Apply that follows can then replace every engine without a moment in which none is known to work.
-func (f *Fleet) Prepare(ctx context.Context, plan Plan) {
+func (f *Fleet) Prepare(ctx context.Context, change membership.Change, wait time.Duration) {
 	var added []*engine
 	f.mu.Lock()
-	for _, spec := range plan.Engines {
-		if !f.closed && f.engines[spec.URL] == nil && f.staged[spec.URL] == nil {
-			f.staged[spec.URL] = f.start(spec, plan.Probes)
+	for _, spec := range change.Endpoints {
+		if f.ctx.Err() == nil && f.engines[spec.URL] == nil && f.staged[spec.URL] == nil {
+			f.staged[spec.URL] = f.start(spec, change.Probes)
 			added = append(added, f.staged[spec.URL])
 		}
 	}
 	f.mu.Unlock()
+	ctx, cancel := context.WithTimeout(ctx, wait)
+	defer cancel()
 	for _, e := range added {
 		select {
 		case <-e.judged:
@@ -90,73 +91,75 @@ func (f *Fleet) Prepare(ctx context.Context, plan Plan) {
 	}
 }
 
-// Apply puts the plan in force at once. An engine that stays keeps its leases and all that was
-// learnt of it, and one that goes finishes its requests.
-func (f *Fleet) Apply(plan Plan) {
+// Apply puts a change in force through one call of publish, to which the caller may add changes of its own.
+// An engine that stays keeps its leases and all that was learnt of it, and one that goes finishes its requests.
+func (f *Fleet) Apply(change membership.Change, publish Publish) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if f.closed {
+	if f.ctx.Err() != nil {
 		return
 	}
-	before := f.engines
-	maps.Copy(before, f.staged)
-	clear(f.staged)
-	f.plan, f.engines = plan, make(map[string]*engine, len(plan.Engines))
-	for _, spec := range plan.Engines {
-		e := before[spec.URL]
-		if e == nil {
-			e = f.start(spec, plan.Probes)
-		}
-		delete(before, spec.URL)
-		f.engines[spec.URL] = e
-		e.configure(spec, plan.Probes)
-		if !e.joined {
-			e.joined = true
-			e.logger.Info("endpoint added", "source", spec.Source)
-		}
-		e.arrangeRanks()
+	if f.probes != change.Probes {
+		f.probes = change.Probes
+		f.tokenizersDue.fire()
 	}
-	for _, e := range before {
-		e.logger.Info("endpoint removed")
+	for _, url := range change.Removed {
+		if e := f.engines[url]; e != nil {
+			e.logger.Info("endpoint removed")
+			e.stop()
+			delete(f.engines, url)
+		}
+	}
+	for _, spec := range change.Endpoints {
+		e := f.engines[spec.URL]
+		if e == nil {
+			e = f.join(spec, change.Probes)
+		}
+		e.configure(spec, change.Probes)
+		e.refresh()
+	}
+	for _, e := range f.staged {
 		e.stop()
 	}
-	f.publish()
+	clear(f.staged)
+	f.flush(publish)
 }
 
-// SetDrained changes only which engines are closed to new requests.
+// join adds an engine, with what Prepare has learnt of it. The caller holds mu.
+func (f *Fleet) join(spec membership.Endpoint, probes config.Probes) *engine {
+	e := f.staged[spec.URL]
+	if e == nil {
+		e = f.start(spec, probes)
+	}
+	delete(f.staged, spec.URL)
+	f.engines[spec.URL], e.joined = e, true
+	e.logger.Info("endpoint added", "source", spec.Source)
+	return e
+}
+
+// SetDrained closes the engines at these URLs to new requests, now or whenever they join, and opens the others.
 func (f *Fleet) SetDrained(drained map[string]bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if !f.closed && !maps.Equal(f.plan.Drained, drained) {
-		f.plan.Drained = drained
-		f.publish()
-	}
-}
-
-// publish hands the proxy a new snapshot. The caller holds mu.
-func (f *Fleet) publish() {
-	snapshot := &proxy.Snapshot{Settings: f.plan.Settings}
-	for _, e := range f.sorted() {
-		member := e.member()
-		member.Drained = f.plan.Drained[e.url]
-		for _, r := range e.ranks {
-			switch closed := r.target.Closed(); {
-			case member.Drained && !closed:
-				e.logger.Info("endpoint drained", "open", r.target.Inflight())
-			case !member.Drained && closed:
-				e.logger.Info("endpoint undrained")
+	before := f.drained
+	f.drained = drained
+	for _, urls := range []map[string]bool{before, drained} {
+		for url := range urls {
+			if e := f.engines[url]; e != nil && before[url] != drained[url] {
+				e.refresh()
 			}
-			member.Target = r.target
-			snapshot.Members = append(snapshot.Members, member)
 		}
 	}
-	f.opts.Proxy.Publish(snapshot)
-	f.retireLeaving()
+	f.flush(f.opts.Publish)
 }
 
-// sorted lists the engines in an order that all balancers share. The caller holds mu.
-func (f *Fleet) sorted() []*engine {
-	return slices.SortedFunc(maps.Values(f.engines), func(a, b *engine) int { return cmp.Compare(a.url, b.url) })
+// URLs lists the engines in order.
+func (f *Fleet) URLs() []string {
+	f.mu.Lock()
+	urls := slices.Collect(maps.Keys(f.engines))
+	f.mu.Unlock()
+	slices.Sort(urls)
+	return urls
 }
 
 // Inflight gives the open requests by URL, those on removed engines included.
@@ -166,7 +169,7 @@ func (f *Fleet) Inflight() map[string]int {
 	counts := map[string]int{}
 	f.pruneRetired()
 	for _, r := range f.retired {
-		counts[r.url] += r.target.Inflight()
+		counts[r.engine.url] += r.target.Inflight()
 	}
 	for url, e := range f.engines {
 		for _, r := range e.ranks {
@@ -176,54 +179,27 @@ func (f *Fleet) Inflight() map[string]int {
 	return counts
 }
 
-func (f *Fleet) pruneRetired() {
-	f.retired = slices.DeleteFunc(f.retired, func(r *rank) bool { return r.target.Inflight() == 0 })
-}
-
 // StopEvents ends the KV event subscriptions for good, so that a successor can bind their addresses.
 func (f *Fleet) StopEvents() {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.deaf = true
+	f.eventsStopped = true
 	for _, e := range f.engines {
-		e.arrangeRanks()
+		e.refresh()
 	}
-	f.publish()
+	f.flush(f.opts.Publish)
 }
 
 // Close ends the probes and closes the connections to the engines.
 func (f *Fleet) Close() {
 	f.mu.Lock()
-	f.closed = true
-	maps.Copy(f.engines, f.staged)
+	f.cancel()
 	for _, e := range f.engines {
-		e.stop()
+		f.leaving = append(f.leaving, e.ranks...)
 	}
 	f.retireLeaving()
 	clear(f.engines)
 	clear(f.staged)
 	f.mu.Unlock()
 	f.running.Wait()
-}
-
-// alarm paces a loop, and lets others cut its pause short.
-type alarm chan struct{}
-
-func newAlarm() alarm { return make(alarm, 1) }
-
-func (a alarm) ring() {
-	select {
-	case a <- struct{}{}:
-	default:
-	}
-}
-
-// pause reports false if ctx ended first.
-func (a alarm) pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-	case <-a:
-	case <-time.After(d):
-	}
-	return ctx.Err() == nil
 }

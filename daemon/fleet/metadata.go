@@ -2,75 +2,130 @@ package fleet
 
 import (
 	"context"
+	"maps"
+	"slices"
+	"sync"
 	"time"
 
-	"warmpath/scheduler"
+	"warmpath/daemon/fleet/probe"
 )
 
-// checkModels follows adapters as they are loaded. A failure leaves the last list in use.
-func (e *engine) checkModels(v view) {
-	ctx, cancel := context.WithTimeout(e.ctx, v.probes.Timeout)
+// extrasTimeout bounds how long an engine's metrics or OpenAPI document can delay its first request.
+const extrasTimeout = 2 * time.Second
+
+// readMetadata reads the models, routes and load of an engine that is new or was down, and reports whether it could.
+func (e *engine) readMetadata(in probeInput) (ok bool) {
+	asked := time.Now()
+	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
-	catalogue, err := v.client.Models(ctx)
+	catalogue, err := in.client.Models(ctx)
+	e.record(func() {
+		e.note(probeModels, err)
+		// An engine need not list its models: it then takes the declared ones, or any.
+		ok = err == nil || probe.Absent(err) || len(e.spec.Models) > 0 && probe.Answered(err) && !e.refusesKey(err)
+		if ok {
+			e.setCatalogue(catalogue)
+			e.routesKnown, e.absentHealthPaths = false, 0
+		} else {
+			e.judge(err, asked)
+		}
+	})
+	if !ok {
+		return false
+	}
+	in.probes.Timeout = min(in.probes.Timeout, extrasTimeout)
+	var extras sync.WaitGroup
+	extras.Go(func() { e.readRoutes(in) })
+	e.readLoad(in)
+	extras.Wait()
+	e.record(func() {
+		if e.portClosed {
+			// The metrics didn't settle the matter, and a closed port nearly always means a new process.
+			e.restarted()
+		}
+		e.metadataFresh = true
+	})
+	e.agreementDue.fire()
+	return true
+}
+
+// checkModels follows adapters as they are loaded. A failure leaves the last list in use.
+func (e *engine) checkModels(in probeInput) time.Duration {
+	if !in.metadataFresh {
+		return in.probes.ModelsInterval
+	}
+	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
+	defer cancel()
+	catalogue, err := in.client.Models(ctx)
 	routesKnown := true
 	e.record(func() {
 		e.note(probeModels, err)
 		routesKnown = e.routesKnown
 		switch {
 		case err == nil:
-			e.catalogue = catalogue
+			e.setCatalogue(catalogue)
 		case e.refusesKey(err):
-			e.met = false
+			e.metadataFresh = false
 			e.setHealth(false, err.Error())
 		}
 	})
 	if !routesKnown {
-		e.checkRoutes(v)
+		e.readRoutes(in)
 	}
+	return in.probes.ModelsInterval
 }
 
-func (e *engine) checkRoutes(v view) {
-	ctx, cancel := context.WithTimeout(e.ctx, v.probes.Timeout)
+// setCatalogue takes the engine's list of models. The caller holds mu.
+func (e *engine) setCatalogue(catalogue probe.Catalogue) {
+	if slices.Equal(catalogue.Models, e.catalogue.Models) {
+		// One copy of the names is enough.
+		catalogue.Models = e.catalogue.Models
+	} else {
+		e.models = served(e.spec.Models, catalogue)
+		e.revision++
+		e.agreementDue.fire()
+	}
+	e.catalogue = catalogue
+}
+
+// served is what an engine serves: what the operator declares, or else what it lists.
+func served(declared []string, catalogue probe.Catalogue) []probe.Model {
+	if len(declared) == 0 {
+		return catalogue.Models
+	}
+	listed := make(map[string]probe.Model, len(catalogue.Models))
+	for _, model := range catalogue.Models {
+		listed[model.ID] = model
+	}
+	models := make([]probe.Model, len(declared))
+	for i, name := range declared {
+		models[i] = listed[name]
+		if len(catalogue.Models) == 1 {
+			// llama.cpp answers to any name with its one model.
+			models[i] = catalogue.Models[0]
+		}
+		models[i].ID = name
+	}
+	return models
+}
+
+func (e *engine) readRoutes(in probeInput) {
+	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
-	paths, err := v.client.Routes(ctx)
+	paths, err := in.client.Routes(ctx)
+	var mounted map[string]bool
+	if len(paths) > 0 {
+		mounted = make(map[string]bool, len(paths))
+	}
+	for _, path := range paths {
+		mounted[path] = true
+	}
 	e.record(func() {
 		e.note(probeRoutes, err)
-		e.routesKnown, e.mounted = err == nil && e.restarts == v.restarts, nil
-		if len(paths) > 0 {
-			e.mounted = make(map[string]bool, len(paths))
-		}
-		for _, path := range paths {
-			e.mounted[path] = true
-		}
-	})
-}
-
-// checkLoad scrapes the engine. When scrapes stop, the scheduler soon goes by its own leases alone.
-func (e *engine) checkLoad(v view) {
-	e.scraping.Lock()
-	defer e.scraping.Unlock()
-	// An answer that took longer would be stale on arrival.
-	ctx, cancel := context.WithTimeout(e.ctx, min(v.probes.Timeout, scheduler.DefaultStaleAfter))
-	defer cancel()
-	scrape, err := v.client.Metrics(ctx)
-	e.record(func() {
-		e.note(probeMetrics, err)
-		if err != nil {
-			e.scraped = time.Time{}
-			return
-		}
-		previous := e.scrape
-		e.scrape, e.scraped = scrape, time.Now()
-		switch {
-		case previous == nil:
-		case scrape.RestartedSince(previous):
-			e.restarted()
-			previous = nil
-		case scrape.Started != 0 && previous.Started != 0:
-			e.vanished = false
-		}
-		for _, r := range e.ranks {
-			r.observe(scrape, previous)
+		e.routesKnown = err == nil && e.restarts == in.restarts
+		if !maps.Equal(mounted, e.mounted) {
+			e.mounted = mounted
+			e.revision++
 		}
 	})
 }

@@ -2,12 +2,9 @@ package fleet
 
 import (
 	"cmp"
-	"context"
 	"slices"
 
-	"warmpath/daemon/config"
 	"warmpath/daemon/fleet/probe"
-	"warmpath/daemon/kvevents"
 	"warmpath/l7/proxy"
 	"warmpath/scheduler"
 )
@@ -18,16 +15,13 @@ const whole = -1
 // rank is one endpoint: a data-parallel rank, with a cache and a queue of its own, or a whole
 // engine. Its fields are guarded by Fleet.mu.
 type rank struct {
-	url    string
+	engine *engine
 	number int
 	target *proxy.Target
-
-	// eventsFrom is what events was made from.
-	eventsFrom config.KVEvents
-	events     *kvevents.Subscriber
-	stopEvents context.CancelFunc
-	// eventsDone is closed once the last subscriber has let go of the index and its address.
-	eventsDone chan struct{}
+	events subscription
+	// published is zero until routing has been told of the rank.
+	published publication
+	dropped   bool
 }
 
 // rankNumbers lists the ranks that the engine should have.
@@ -47,11 +41,10 @@ func (e *engine) rankNumbers() []int {
 	return numbers
 }
 
-// arrangeRanks makes the ranks follow the engine and its settings, and reports whether there are
-// now others. The caller holds mu, and publishes.
-func (e *engine) arrangeRanks() (changed bool) {
+// arrangeRanks makes the ranks follow the engine and its settings. The caller holds mu, and flushes.
+func (e *engine) arrangeRanks() {
 	numbers := e.rankNumbers()
-	if changed = !slices.EqualFunc(e.ranks, numbers, func(r *rank, n int) bool { return r.number == n }); changed {
+	if !slices.EqualFunc(e.ranks, numbers, func(r *rank, n int) bool { return r.number == n }) {
 		before := e.ranks
 		e.ranks = nil
 		for _, n := range numbers {
@@ -62,12 +55,11 @@ func (e *engine) arrangeRanks() (changed bool) {
 				e.ranks = append(e.ranks, e.newRank(n))
 			}
 		}
-		e.fleet.leaving = append(e.fleet.leaving, before...)
+		e.fleet.drop(before)
 	}
 	for _, r := range e.ranks {
 		e.tune(r)
 	}
-	return changed
 }
 
 func (e *engine) newRank(number int) *rank {
@@ -75,68 +67,38 @@ func (e *engine) newRank(number int) *rank {
 	if number != whole {
 		opts.Rank = &number
 	}
-	r := &rank{url: e.url, number: number, target: proxy.NewTarget(opts)}
+	r := &rank{engine: e, number: number, target: proxy.NewTarget(opts)}
 	if !e.scraped.IsZero() {
 		r.observe(e.scrape, nil)
 	}
+	e.fleet.touched = append(e.fleet.touched, r)
 	return r
+}
+
+// drop takes ranks out of the fleet. The caller holds mu, and flushes.
+func (f *Fleet) drop(ranks []*rank) {
+	for _, r := range ranks {
+		r.dropped = true
+		r.claimEvents()
+		r.events.stop()
+	}
+	f.leaving = append(f.leaving, ranks...)
 }
 
 // tune applies the settings to a rank. It is cheap when nothing has changed.
 func (e *engine) tune(r *rank) {
-	load, _ := r.loadIn(e.scrape)
-	r.target.SetCacheTokens(cmp.Or(e.spec.CacheTokens, load.CacheTokens, e.catalogue.CacheTokens))
+	r.target.SetCacheTokens(cmp.Or(e.spec.CacheTokens, e.reportedCacheTokens(r)))
 	if r.target.Stats().Limit != e.spec.MaxRequests {
 		r.target.SetLimit(e.spec.MaxRequests)
 	}
 	r.target.SetTLS(e.tls)
-	var events config.KVEvents
-	if e.spec.KVEvents != nil && !e.fleet.deaf {
-		events = *e.spec.KVEvents
-	}
-	if events != r.eventsFrom {
-		e.subscribe(r, events)
-	}
+	r.claimEvents()
 }
 
-// subscribe replaces a rank's subscription. The zero value means none.
-func (e *engine) subscribe(r *rank, events config.KVEvents) {
-	if r.events != nil {
-		r.stopEvents()
-	}
-	if r.eventsFrom, r.events = events, nil; events == (config.KVEvents{}) {
-		return
-	}
-	opts := events.Options(e.address.Hostname())
-	opts.Rank, opts.Index, opts.OnCacheLost = max(r.number, 0), r.target.Tokens(), r.target.Endpoint.Restarted
-	opts.Logger, opts.Metrics = e.logger, e.fleet.opts.Metrics
-	subscriber, err := kvevents.New(opts)
-	if err != nil {
-		e.logger.Error("no KV events for this rank", "rank", r.number, "cause", err)
-		return
-	}
-	ctx, cancel := context.WithCancel(e.ctx)
-	previous, done := r.eventsDone, make(chan struct{})
-	r.events, r.stopEvents, r.eventsDone = subscriber, cancel, done
-	e.fleet.running.Go(func() {
-		defer close(done)
-		if previous != nil {
-			<-previous
-		}
-		subscriber.Run(ctx)
-	})
-}
-
-// retireLeaving closes the ranks that the published snapshot no longer has. The caller holds mu.
-func (f *Fleet) retireLeaving() {
-	for _, r := range f.leaving {
-		if r.events != nil {
-			r.stopEvents()
-		}
-		r.target.Retire()
-	}
-	f.retired, f.leaving = append(f.retired, f.leaving...), nil
-	f.pruneRetired()
+// reportedCacheTokens is the size of a rank's cache as the engine tells it, or 0.
+func (e *engine) reportedCacheTokens(r *rank) int {
+	load, _ := r.loadIn(e.scrape)
+	return cmp.Or(load.CacheTokens, e.catalogue.CacheTokens)
 }
 
 // loadIn finds the rank's figures in a scrape, which may be nil.

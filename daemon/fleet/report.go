@@ -10,6 +10,7 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/fleet/probe"
 	"warmpath/guards/breaker"
 	"warmpath/l7/proxy"
 	"warmpath/scheduler"
@@ -22,15 +23,19 @@ type reading struct {
 	health  proxy.Health
 	healthy bool
 	drained bool
+	// models is shared with the engine. Metrics need no copy of it.
+	models []probe.Model
 }
 
-func (f *Fleet) read() []reading {
+func (f *Fleet) read(urls []string) []reading {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	var readings []reading
-	for _, e := range f.sorted() {
-		for _, r := range e.ranks {
-			readings = append(readings, e.read(r))
+	for _, url := range urls {
+		if e := f.engines[url]; e != nil {
+			for _, r := range e.ranks {
+				readings = append(readings, e.read(r))
+			}
 		}
 	}
 	return readings
@@ -66,13 +71,6 @@ func (e *engine) read(r *rank) reading {
 	default:
 		now.State = api.StateUnhealthy
 	}
-	for _, model := range e.models() {
-		if model.Parent == "" {
-			now.Models = append(now.Models, model.ID)
-		} else {
-			now.Adapters = append(now.Adapters, model.ID)
-		}
-	}
 	if load, found := r.loadIn(e.scrape); found && now.stats.Scraped {
 		now.Load = &api.Load{Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage}
 	}
@@ -82,23 +80,32 @@ func (e *engine) read(r *rank) reading {
 	if now.health.TTFT50 > 0 {
 		now.TTFT = &api.Latency{P50Millis: Millis(now.health.TTFT50), P90Millis: Millis(now.health.TTFT90)}
 	}
-	if r.events != nil {
-		now.KVEvents = r.events.Status()
-	}
-	now.Tokenizers = make(map[string]api.Agreement, len(e.agreements))
-	for model, a := range e.agreements {
-		now.Tokenizers[model] = a.Agreement
-	}
+	now.KVEvents, now.Tokenizers, now.models = r.events.status(), e.verdicts(), e.models
 	return now
+}
+
+func (e *engine) verdicts() map[string]api.Agreement {
+	verdicts := make(map[string]api.Agreement, len(e.agreements))
+	for model, a := range e.agreements {
+		verdicts[model] = a.Agreement
+	}
+	return verdicts
 }
 
 // Millis is a duration as the API gives it.
 func Millis(d time.Duration) float64 { return float64(d.Microseconds()) / 1000 }
 
-// Endpoints describes every endpoint, in order of URL and rank.
-func (f *Fleet) Endpoints() []api.Endpoint {
+// Endpoints describes the endpoints at these URLs, each engine's in order of rank.
+func (f *Fleet) Endpoints(urls []string) []api.Endpoint {
 	endpoints := []api.Endpoint{}
-	for _, r := range f.read() {
+	for _, r := range f.read(urls) {
+		for _, model := range r.models {
+			if model.Parent == "" {
+				r.Models = append(r.Models, model.ID)
+			} else {
+				r.Adapters = append(r.Adapters, model.ID)
+			}
+		}
 		endpoints = append(endpoints, r.Endpoint)
 	}
 	return endpoints
@@ -106,7 +113,7 @@ func (f *Fleet) Endpoints() []api.Endpoint {
 
 // WriteMetrics writes each endpoint's series. None is registered anywhere, so they go with their endpoint.
 func (f *Fleet) WriteMetrics(w io.Writer) {
-	readings := f.read()
+	readings := f.read(f.URLs())
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	// The lines of one metric must stand together. A value below 0 stands for no series.
 	write := func(name string, value func(r *reading) float64) {

@@ -25,6 +25,9 @@ const (
 	lastRetry  = time.Second
 )
 
+// connecting is the status until the first attempt has ended.
+const connecting = "connecting"
+
 // Options describes one publisher. Addresses are tcp://HOST:PORT or ipc://PATH, as for rank 0.
 type Options struct {
 	Connect string // where the engine has bound its publisher, or else
@@ -45,6 +48,15 @@ type Options struct {
 func (o Options) Validate() error {
 	_, _, err := o.addresses()
 	return err
+}
+
+// Address is where the rank's events come from, or "" if the options are invalid.
+func (o Options) Address() string {
+	live, _, err := o.addresses()
+	if err != nil {
+		return ""
+	}
+	return live.String()
 }
 
 func (o Options) addresses() (live, replay address, err error) {
@@ -84,7 +96,7 @@ func New(opts Options) (*Subscriber, error) {
 	}
 	s := &Subscriber{opts: opts, live: live}
 	s.mirror = mirror{Options: &s.opts, replayAddress: replay, group: noGroup}
-	s.problem.Store(new("connecting"))
+	s.problem.Store(new(connecting))
 	return s, nil
 }
 
@@ -99,6 +111,12 @@ func (s *Subscriber) Status() string {
 	}
 	return fmt.Sprintf("%v, %d blocks", coverage, s.opts.Index.Blocks())
 }
+
+// Connecting reports whether the first attempt to connect is still under way.
+func (s *Subscriber) Connecting() bool { return s.Status() == connecting }
+
+// Connected reports whether a publisher has accepted the subscription and is still there.
+func (s *Subscriber) Connected() bool { return s.problem.Load() == nil }
 
 // Run follows the publisher until ctx ends, through any number of failures.
 func (s *Subscriber) Run(ctx context.Context) {

@@ -9,6 +9,7 @@ import (
 	"math"
 	"net"
 	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
@@ -51,6 +52,23 @@ func parseAddress(text string, rank int, binds bool) (address, error) {
 		}
 	}
 	return address{"tcp", net.JoinHostPort(host, strconv.Itoa(port+rank))}, nil
+}
+
+// String spells the address as ZMQ does.
+func (a address) String() string {
+	switch {
+	case a.network == "unix":
+		return "ipc://" + a.target
+	case strings.HasPrefix(a.target, ":"):
+		return "tcp://*" + a.target
+	}
+	return "tcp://" + a.target
+}
+
+// socketFile is the one spelling of a Unix socket's path.
+func (a address) socketFile() string {
+	path, _ := filepath.Abs(a.target) // It fails only without a working directory, where a relative path is useless.
+	return path
 }
 
 func (a address) dial(ctx context.Context) (net.Conn, error) {

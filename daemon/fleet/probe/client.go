@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"sync"
 	"syscall"
 	"time"
 )
@@ -58,6 +59,8 @@ func New(opts Options) *Client {
 		IdleConnTimeout:        idleTimeout,
 		MaxIdleConnsPerHost:    4,
 		MaxResponseHeaderBytes: 64 << 10,
+		// Python exporters would gzip every page on the engine's event loop, and inflating it costs more than reading it.
+		DisableCompression: true,
 		DialContext: func(ctx context.Context, network, address string) (net.Conn, error) {
 			if opts.Socket != "" {
 				network, address = "unix", opts.Socket
@@ -133,14 +136,23 @@ func OurFault(err error) bool {
 
 // Health succeeds if the engine says that it can serve.
 func (c *Client) Health(ctx context.Context, path string) error {
-	_, _, err := c.do(ctx, http.MethodGet, path, nil)
-	return err
+	return c.call(ctx, http.MethodGet, path, nil, func([]byte, http.Header) {})
 }
 
-func (c *Client) do(ctx context.Context, method, path string, body []byte) ([]byte, http.Header, error) {
+// do returns a copy of a 2xx answer's body.
+func (c *Client) do(ctx context.Context, method, path string, body []byte) (answer []byte, err error) {
+	err = c.call(ctx, method, path, body, func(lent []byte, _ http.Header) { answer = bytes.Clone(lent) })
+	return answer, err
+}
+
+// answerBuffers are reused because growing a buffer for each metrics page cost more than the rest of a scrape.
+var answerBuffers = sync.Pool{New: func() any { return new(bytes.Buffer) }}
+
+// call lends a 2xx answer to use, which must not keep its bytes.
+func (c *Client) call(ctx context.Context, method, path string, body []byte, use func(answer []byte, header http.Header)) error {
 	request, err := http.NewRequestWithContext(ctx, method, c.base+path, bytes.NewReader(body))
 	if err != nil {
-		return nil, nil, err
+		return err
 	}
 	request.Header.Set("User-Agent", "warmpath-probe")
 	if body != nil {
@@ -151,22 +163,27 @@ func (c *Client) do(ctx context.Context, method, path string, body []byte) ([]by
 	}
 	response, err := c.transport.RoundTrip(request)
 	if err != nil {
-		return nil, nil, fmt.Errorf("%s: %w", path, err)
+		return fmt.Errorf("%s: %w", path, err)
 	}
 	defer response.Body.Close()
-	answer, err := io.ReadAll(io.LimitReader(response.Body, maxAnswerBytes+1))
+	answer := answerBuffers.Get().(*bytes.Buffer)
+	defer answerBuffers.Put(answer)
+	answer.Reset()
+	answer.Grow(int(min(max(response.ContentLength, 0), maxAnswerBytes)) + bytes.MinRead)
+	_, err = answer.ReadFrom(io.LimitReader(response.Body, maxAnswerBytes+1))
 	switch {
 	case response.StatusCode == http.StatusTemporaryRedirect && redirectsToSlash(response, request.URL):
 		// Starlette sends /metrics to /metrics/ where the exporter is a mounted application.
-		return c.do(ctx, method, path+"/", body)
+		return c.call(ctx, method, path+"/", body, use)
 	case response.StatusCode/100 != 2:
-		return nil, nil, &StatusError{path, response.StatusCode, c.key != ""}
+		return &StatusError{path, response.StatusCode, c.key != ""}
 	case err != nil:
-		return nil, nil, fmt.Errorf("%s: %w", path, err)
-	case len(answer) > maxAnswerBytes:
-		return nil, nil, fmt.Errorf("%s: %w: over %d MiB", path, errUnusable, maxAnswerBytes>>20)
+		return fmt.Errorf("%s: %w", path, err)
+	case answer.Len() > maxAnswerBytes:
+		return fmt.Errorf("%s: %w: over %d MiB", path, errUnusable, maxAnswerBytes>>20)
 	}
-	return answer, response.Header, nil
+	use(answer.Bytes(), response.Header)
+	return nil
 }
 
 func redirectsToSlash(response *http.Response, from *url.URL) bool {

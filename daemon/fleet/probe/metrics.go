@@ -57,11 +57,13 @@ func (s *Scrape) RestartedSince(earlier *Scrape) bool {
 
 // Metrics scrapes the engine.
 func (c *Client) Metrics(ctx context.Context) (*Scrape, error) {
-	answer, header, err := c.do(ctx, http.MethodGet, "/metrics", nil)
+	var used []byte
+	var header http.Header
+	err := c.call(ctx, http.MethodGet, "/metrics", nil, func(page []byte, h http.Header) { used, header = usedLines(page), h })
 	if err != nil {
 		return nil, err
 	}
-	scrape, err := parseMetrics(answer)
+	scrape, err := parseMetrics(used)
 	if err != nil {
 		return nil, fmt.Errorf("/metrics: %w", err)
 	}
@@ -87,8 +89,8 @@ const (
 	tokens
 )
 
-func meaningOf(name string) meaning {
-	switch name {
+func meaningOf(name []byte) meaning {
+	switch string(name) {
 	case "vllm:num_requests_running", "sglang:num_running_reqs", "llamacpp:requests_processing":
 		return running
 	case "vllm:num_requests_waiting", "sglang:num_queue_reqs", "llamacpp:requests_deferred":
@@ -112,17 +114,21 @@ func meaningOf(name string) meaning {
 
 // usedLines keeps the few series that matter. Nearly all of a scrape is histograms,
 // and parsing those twice a second for every engine would cost more than the proxying.
-func usedLines(text []byte) *bytes.Buffer {
-	var used bytes.Buffer
+func usedLines(text []byte) (used []byte) {
 	for line := range bytes.Lines(text) {
-		if end := bytes.IndexAny(line, "{ "); end > 0 && meaningOf(string(line[:end])) != unused {
-			used.Write(bytes.TrimSpace(line))
-			used.WriteByte('\n')
+		end := bytes.IndexByte(line, '{')
+		if end < 0 {
+			end = len(line)
+		}
+		name, _, _ := bytes.Cut(line[:end], []byte(" "))
+		if len(name) < len(line) && meaningOf(name) != unused {
+			used = append(append(used, bytes.TrimSpace(line)...), '\n')
 		}
 	}
-	return &used
+	return used
 }
 
+// parseMetrics reads the lines that usedLines kept.
 func parseMetrics(text []byte) (scrape *Scrape, err error) {
 	defer func() {
 		if recover() != nil {
@@ -130,7 +136,7 @@ func parseMetrics(text []byte) (scrape *Scrape, err error) {
 		}
 	}()
 	parser := expfmt.NewTextParser(model.UTF8Validation)
-	families, err := parser.TextToMetricFamilies(usedLines(text))
+	families, err := parser.TextToMetricFamilies(bytes.NewReader(text))
 	if err != nil {
 		return nil, err
 	}
@@ -182,7 +188,7 @@ func (r *reading) add(name string, series *dto.Metric) {
 		r.ranks[n] = &Rank{Number: n}
 	}
 	rank := r.ranks[n]
-	switch meaningOf(name) {
+	switch meaningOf([]byte(name)) {
 	case running:
 		rank.Running, r.loaded[n] = max(rank.Running, toCount(value)), true
 	case waiting:

@@ -38,7 +38,7 @@ type Catalogue struct {
 
 // Models lists the engine's models and adapters.
 func (c *Client) Models(ctx context.Context) (Catalogue, error) {
-	answer, _, err := c.do(ctx, http.MethodGet, "/v1/models", nil)
+	answer, err := c.do(ctx, http.MethodGet, "/v1/models", nil)
 	if err != nil {
 		return Catalogue{}, err
 	}
@@ -50,7 +50,7 @@ func (c *Client) Models(ctx context.Context) (Catalogue, error) {
 		return catalogue, nil
 	}
 	// Its model card gives the context that the model was trained with, not the one being served.
-	answer, _, err = c.do(ctx, http.MethodGet, "/props", nil)
+	answer, err = c.do(ctx, http.MethodGet, "/props", nil)
 	if err != nil {
 		if Answered(err) {
 			return catalogue, nil
@@ -139,7 +139,7 @@ func (c *Catalogue) addProps(answer []byte) {
 
 // Routes returns the sorted paths of the engine's OpenAPI document, or nil if it has none.
 func (c *Client) Routes(ctx context.Context) ([]string, error) {
-	answer, _, err := c.do(ctx, http.MethodGet, "/openapi.json", nil)
+	answer, err := c.do(ctx, http.MethodGet, "/openapi.json", nil)
 	if Answered(err) {
 		return nil, nil
 	}

@@ -38,7 +38,7 @@ const sglangMetrics = "sglang:num_running_reqs{tp_rank=\"0\",priority=\"\"} 3\r\
 func TestMetrics(t *testing.T) {
 	f := func(text string, want Scrape) {
 		t.Helper()
-		got, err := parseMetrics([]byte(text))
+		got, err := parseMetrics(usedLines([]byte(text)))
 		if err != nil || !reflect.DeepEqual(*got, want) {
 			t.Errorf("got %+v, %v; want %+v", got, err, want)
 		}
@@ -201,7 +201,7 @@ func FuzzMetrics(f *testing.F) {
 	f.Add(sglangMetrics)
 	f.Add("vllm:num_requests_running{")
 	f.Fuzz(func(t *testing.T, text string) {
-		scrape, err := parseMetrics([]byte(text))
+		scrape, err := parseMetrics(usedLines([]byte(text)))
 		if err != nil {
 			return
 		}

@@ -20,7 +20,7 @@ func (t Tokenizer) Tokenize(ctx context.Context, body []byte) (answer []byte, er
 			return nil, err
 		}
 	}
-	answer, _, err = t.Client.do(ctx, http.MethodPost, "/tokenize", body)
+	answer, err = t.Client.do(ctx, http.MethodPost, "/tokenize", body)
 	return answer, err
 }
 
@@ -35,7 +35,7 @@ func (t Tokenizer) forLlamaCpp(ctx context.Context, body []byte) ([]byte, error)
 		return nil, err
 	}
 	if request.Messages != nil {
-		rendered, _, err := t.Client.do(ctx, http.MethodPost, "/apply-template", body)
+		rendered, err := t.Client.do(ctx, http.MethodPost, "/apply-template", body)
 		if err != nil {
 			return nil, err
 		}

@@ -1,0 +1,88 @@
+package fleet
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"warmpath/daemon/fleet/probe"
+	"warmpath/scheduler"
+)
+
+const (
+	// llamaCppScrapePause leaves llama.cpp the quiet second that it needs to notice that the client of a
+	// request without streaming has gone. Each scrape is a task to it, and restarts that second.
+	llamaCppScrapePause = 1500 * time.Millisecond
+	// idleAfter is how long an engine must have done no work, for anyone, to be scraped less often.
+	idleAfter = 30 * time.Second
+)
+
+// checkLoad scrapes the engine if that is due. It keeps the pace of metrics_interval even for an idle
+// engine, whose scrapes it mostly skips, so that the first request ends the skipping in time.
+func (e *engine) checkLoad(in probeInput) time.Duration {
+	pause := in.probes.MetricsInterval
+	if in.kind == probe.LlamaCpp {
+		pause = max(pause, llamaCppScrapePause)
+	}
+	if in.metadataFresh && e.scrapeDue(time.Now(), pause) {
+		e.readLoad(in)
+	}
+	return pause
+}
+
+// scrapeDue reports whether the engine is in use, or this is the turn nearest to the end of idle_metrics_interval.
+func (e *engine) scrapeDue(now time.Time, pause time.Duration) bool {
+	e.fleet.mu.Lock()
+	defer e.fleet.mu.Unlock()
+	var requests uint64
+	inflight := 0
+	for _, r := range e.ranks {
+		stats := r.target.Stats()
+		requests += stats.Requests
+		inflight += stats.Inflight
+	}
+	if inflight > 0 || requests != e.requests {
+		e.lastUsed, e.requests = now, requests
+	}
+	idlePause := e.probes.IdleMetricsInterval
+	return now.Sub(e.lastUsed) < idleAfter || idlePause <= pause || now.Sub(e.scraped) >= idlePause-pause/2
+}
+
+// readLoad scrapes the engine. When scrapes stop, the scheduler soon goes by its own leases alone.
+func (e *engine) readLoad(in probeInput) {
+	e.scraping.Lock()
+	defer e.scraping.Unlock()
+	// An answer that took longer would be stale on arrival.
+	ctx, cancel := context.WithTimeout(e.ctx, min(in.probes.Timeout, scheduler.DefaultStaleAfter))
+	defer cancel()
+	scrape, err := in.client.Metrics(ctx)
+	e.record(func() {
+		e.note(probeMetrics, err)
+		if err != nil {
+			e.scraped = time.Time{}
+			return
+		}
+		previous := e.scrape
+		e.scrape, e.scraped = scrape, time.Now()
+		if showsWork(scrape, previous) {
+			e.lastUsed = e.scraped
+		}
+		switch {
+		case previous == nil:
+		case scrape.RestartedSince(previous):
+			e.restarted()
+			previous = nil
+		case scrape.Started != 0 && previous.Started != 0:
+			e.portClosed = false
+		}
+		for _, r := range e.ranks {
+			r.observe(scrape, previous)
+		}
+	})
+}
+
+// showsWork reports whether the engine has requests, or has had any since the previous scrape, which may be nil.
+func showsWork(scrape, previous *probe.Scrape) bool {
+	return previous != nil && scrape.Tokens != previous.Tokens ||
+		slices.ContainsFunc(scrape.Ranks, func(r probe.Rank) bool { return r.Running+r.Waiting > 0 })
+}

@@ -1,0 +1,118 @@
+package fleet
+
+import (
+	"slices"
+
+	"warmpath/daemon/admin/api"
+	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/proxy"
+)
+
+// summary changes whenever an engine's member does, and costs the same to compare however many models that lists.
+type summary struct {
+	revision                       int
+	kind                           probe.Kind
+	healthy, drained, countsTokens bool
+}
+
+// refresh brings the engine's ranks and member up to date with what is known. The caller holds mu, and flushes.
+func (e *engine) refresh() {
+	e.arrangeRanks()
+	now := summary{
+		revision: e.revision, kind: e.kind(), healthy: e.healthy, drained: e.fleet.drained[e.url],
+		countsTokens: e.kind() == probe.VLLM && !e.scraped.IsZero() && e.scrape.Tokens >= 0,
+	}
+	if now == e.summary {
+		return
+	}
+	if now.revision != e.summary.revision || now.kind != e.summary.kind {
+		e.member = e.describe()
+	}
+	e.member.Healthy, e.member.Drained, e.member.CountsTokens = now.healthy, now.drained, now.countsTokens
+	for _, r := range e.ranks {
+		switch {
+		case now.drained && !e.summary.drained:
+			e.logger.Info("endpoint drained", "open", r.target.Inflight())
+		case !now.drained && e.summary.drained:
+			e.logger.Info("endpoint undrained")
+		}
+	}
+	e.summary = now
+	e.fleet.touched = append(e.fleet.touched, e.ranks...)
+}
+
+// describe builds the part of the engine's member that follows its revision and kind. An engine that has
+// never listed its models has none unless they are declared, which tells routing that they are unknown.
+func (e *engine) describe() proxy.Member {
+	m := proxy.Member{
+		Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: proxy.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
+		Models: make([]proxy.Model, len(e.models)), Mounted: e.mounted,
+		Declared: make(map[string]proxy.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
+	}
+	if e.spec.Role != "both" {
+		m.Role = proxy.Role(e.spec.Role)
+	}
+	if m.Protocol == "" && e.kind() == probe.SGLang {
+		m.Protocol = proxy.ProtocolSGLang
+	}
+	for i, model := range e.models {
+		m.Models[i] = proxy.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens, OwnedBy: string(e.kind())}
+	}
+	for name, route := range e.spec.Routes {
+		m.Declared[name] = proxy.Declaration(route)
+	}
+	for model, a := range e.agreements {
+		if a.Verdict == api.VerdictDiffers {
+			m.Distrusted[model] = true
+		}
+	}
+	return m
+}
+
+// flush publishes the ranks that have changed or left since the last flush. The caller holds mu.
+//
+// Subscriptions are settled here, once all of a change is known, so that engines which swap addresses see no conflict.
+func (f *Fleet) flush(publish Publish) {
+	var changed []proxy.Member
+	for _, r := range f.touched {
+		if r.dropped {
+			continue
+		}
+		r.syncEvents()
+		now := publication{r.engine.summary, r.events.subscriber != nil}
+		if now != r.published {
+			r.published = now
+			member := r.engine.member
+			member.Target, member.KVEvents = r.target, now.kvEvents
+			changed = append(changed, member)
+		}
+	}
+	f.touched = nil
+	var removed []*proxy.Target
+	for _, r := range f.leaving {
+		removed = append(removed, r.target)
+	}
+	publish(changed, removed)
+	if len(removed) > 0 {
+		f.retireLeaving()
+	}
+}
+
+// publication is what a rank's member is made from.
+type publication struct {
+	summary
+	kvEvents bool
+}
+
+// retireLeaving closes the ranks that routing no longer has. The caller holds mu.
+func (f *Fleet) retireLeaving() {
+	for _, r := range f.leaving {
+		r.target.Retire()
+	}
+	f.retired, f.leaving = append(f.retired, f.leaving...), nil
+	f.pruneRetired()
+}
+
+func (f *Fleet) pruneRetired() {
+	f.retired = slices.DeleteFunc(f.retired, func(r *rank) bool { return r.target.Inflight() == 0 })
+}
