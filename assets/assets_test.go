@@ -207,6 +207,8 @@ func TestWhichTemplateAndSpecialTokensWin(t *testing.T) {
 	f("c||map[]", "tokenizer_config.json", `{"chat_template":"c"}`)
 	f("d|t|map[]", "tokenizer_config.json", named)
 	f("j||map[]", "tokenizer_config.json", named, "chat_template.jinja", "j", "chat_template.json", `{"chat_template":"p"}`)
+	f("c||map[]", "tokenizer_config.json", "\xff\xfe"+strings.Join(strings.Split(`{"chat_template":"c"}`, ""), "\x00")+"\x00")
+	f("\ufeffj||map[]", "chat_template.jinja", "\ufeffj") // as transformers reads it
 	f("j|u|map[]", "chat_template.jinja", "j", "additional_chat_templates/tool_use.jinja", "u")
 	f("||map[bos_token:B eos_token:E]", "tokenizer_config.json", `{"bos_token":{"content":"B"}}`, "special_tokens_map.json", `{"bos_token":"x","eos_token":"E"}`)
 }

@@ -1,7 +1,6 @@
 package assets
 
 import (
-	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -9,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"unicode/utf8"
+
+	"warmpath/assets/textfile"
 )
 
 const (
@@ -39,7 +40,7 @@ type AddedToken struct {
 func Parse(files map[string][]byte) (*Asset, error) {
 	asset := &Asset{
 		Fingerprint:   fingerprint(files),
-		TokenizerJSON: trimBOM(files[tokenizerFile]),
+		TokenizerJSON: textfile.Decode(files[tokenizerFile]),
 		SpecialTokens: map[string]string{},
 	}
 	var tokenizer struct{ Model *tokenizerModel }
@@ -53,11 +54,12 @@ func Parse(files map[string][]byte) (*Asset, error) {
 	// Each file overrides those before it.
 	for _, name := range []string{specialTokensFile, configFile, processorFile} {
 		if content, ok := files[name]; ok {
-			if err := asset.readConfig(trimBOM(content)); err != nil {
+			if err := asset.readConfig(textfile.Decode(content)); err != nil {
 				return nil, fmt.Errorf("%s: %w", name, err)
 			}
 		}
 	}
+	// Templates are not decoded: the engine renders a byte order mark into the prompt, and the ids must match.
 	if content, ok := files[templateFile]; ok {
 		asset.Template, asset.ToolTemplate = string(content), ""
 	}
@@ -90,7 +92,7 @@ func rebuiltPreTokenizer(files map[string][]byte, model tokenizerModel) json.Raw
 		AddPrefixSpace *bool  `json:"add_prefix_space"`
 	}
 	for _, name := range []string{modelFile, configFile} {
-		if content, ok := files[name]; ok && json.Unmarshal(trimBOM(content), &config) != nil {
+		if content, ok := files[name]; ok && json.Unmarshal(textfile.Decode(content), &config) != nil {
 			return nil
 		}
 	}
@@ -163,5 +165,3 @@ func checkTemplate(template string) error {
 	}
 	return nil
 }
-
-func trimBOM(content []byte) []byte { return bytes.TrimPrefix(content, []byte("\ufeff")) }

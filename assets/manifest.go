@@ -14,6 +14,8 @@ import (
 	"slices"
 	"strings"
 	"unicode"
+
+	"warmpath/assets/textfile"
 )
 
 // ManifestName is the file that seals a folder.
@@ -60,7 +62,7 @@ func (f Folder) Manifest() (*Manifest, error) {
 // ParseManifest reads and checks a manifest.
 func ParseManifest(content []byte) (*Manifest, error) {
 	var m Manifest
-	if err := m.decode(trimBOM(content)); err != nil {
+	if err := m.decode(textfile.Decode(content)); err != nil {
 		return nil, fmt.Errorf("%s: %w", ManifestName, err)
 	}
 	return &m, nil

@@ -21,7 +21,10 @@ import (
 // backend is the daemon as its admin listener sees it.
 type backend struct{ *Daemon }
 
-func (b backend) AdminToken() string { return b.settings.Load().Admin.Token.Value() }
+func (b backend) AdminToken() (token string, required bool) {
+	secret := b.settings.Load().Admin.Token
+	return secret.Value(), secret != nil
+}
 
 func (b backend) Ready() error {
 	if b.stopping.Load() {

@@ -128,6 +128,7 @@ func Start(ctx context.Context, opts Options) (_ *Daemon, err error) {
 		}
 	}
 	d.describeInMetrics()
+	c.LogWarnings(d.logger)
 	d.logger.Info("serving", "listen", d.Addr().String(), "admin", d.AdminAddr().String(), "pid", os.Getpid(), "policy", c.Policy, "version", opts.Version)
 	return d, nil
 }

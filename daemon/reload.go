@@ -101,6 +101,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	d.edge.SetLimits(c.EdgeLimits())
 	d.proxy.SetAccessLog(s.accessLog)
 	d.level.Set(c.Log.Threshold())
+	c.LogWarnings(d.logger)
 	d.settings.Swap(s).close()
 	return nil
 }

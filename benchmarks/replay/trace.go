@@ -16,6 +16,7 @@ import (
 	"sync"
 	"time"
 
+	"warmpath/assets/textfile"
 	"warmpath/scheduler/prefix"
 )
 
@@ -50,6 +51,9 @@ type Trace struct {
 	chains   []*prefix.Chain // made on first use
 }
 
+// maxTraceMiB bounds each file of a trace, which is read whole.
+const maxTraceMiB = 16 << 10
+
 // Load reads a trace: a Mooncake .jsonl file, a kv-cache-tester .json file or a folder of them, or
 // "synthetic:NAME".
 func Load(path string) (*Trace, error) {
@@ -68,11 +72,10 @@ func Load(path string) (*Trace, error) {
 	}
 	t := &Trace{Name: strings.TrimSuffix(filepath.Base(path), filepath.Ext(path))}
 	for i, file := range files {
-		data, err := os.ReadFile(file)
+		data, err := textfile.ReadFile(file, maxTraceMiB)
 		if err != nil {
 			return nil, err
 		}
-		data = bytes.TrimPrefix(data, []byte("\ufeff"))
 		if isJSON(file) {
 			err = t.addAgent(data, uint64(i), agentStartWindow*time.Duration(i)/time.Duration(len(files)))
 		} else {

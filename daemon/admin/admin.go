@@ -13,6 +13,7 @@ import (
 	"net/http/pprof"
 	"time"
 
+	"warmpath/assets/textfile"
 	"warmpath/daemon/admin/api"
 )
 
@@ -25,8 +26,8 @@ const (
 
 // Daemon is what the handlers ask. An *api.Error from it is sent as it is, and any other as a 500.
 type Daemon interface {
-	// AdminToken is the current token, or "" if none is needed.
-	AdminToken() string
+	// AdminToken is the current token. One that is required but empty has been revoked, and admits nobody.
+	AdminToken() (token string, required bool)
 	Ready() error
 	WriteMetrics(w io.Writer)
 	Status() api.Status
@@ -95,7 +96,8 @@ func (h *Handler) Handle(pattern string, answer func(*http.Request) (any, error)
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("Cache-Control", "no-store")
-	if refusal := guard(r, h.daemon.AdminToken()); refusal != nil {
+	token, required := h.daemon.AdminToken()
+	if refusal := guard(r, token, required); refusal != nil {
 		if refusal.Status == http.StatusUnauthorized {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 		}
@@ -136,7 +138,7 @@ func change(apply func(context.Context, api.Target) ([]api.Endpoint, error)) fun
 			return nil, err
 		}
 		var target api.Target
-		decoder := json.NewDecoder(bytes.NewReader(bytes.TrimPrefix(body, []byte("\ufeff"))))
+		decoder := json.NewDecoder(bytes.NewReader(textfile.Decode(body)))
 		decoder.DisallowUnknownFields()
 		if err = decoder.Decode(&target); err == nil && decoder.More() {
 			err = errors.New("more follows the object")

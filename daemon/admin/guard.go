@@ -21,8 +21,8 @@ func IsLoopback(host string) bool {
 	return err == nil && address.IsLoopback() || strings.EqualFold(strings.TrimSuffix(host, "."), "localhost")
 }
 
-// guard refuses what a web page could have sent, and whatever lacks the token if there is one.
-func guard(r *http.Request, token string) *api.Error {
+// guard refuses what a web page could have sent, and whatever lacks the token if one is required.
+func guard(r *http.Request, token string, required bool) *api.Error {
 	reading := r.Method == http.MethodGet || r.Method == http.MethodHead
 	// These tell nothing worth a token, and other balancers' health checks can't be told what to send.
 	if reading && (r.URL.Path == "/healthz" || r.URL.Path == "/readyz") {
@@ -30,7 +30,7 @@ func guard(r *http.Request, token string) *api.Error {
 	}
 	// A page can point its own name at 127.0.0.1 and so become same-origin, but it can't hide
 	// that name from Host, nor learn the token.
-	if token == "" && !IsLoopback(r.Host) {
+	if !required && !IsLoopback(r.Host) {
 		return Errorf(http.StatusForbidden, "host_not_allowed", "without admin.token, the Host must be localhost or a loopback address")
 	}
 	// The status page holds no data, and asks for the token itself.
@@ -40,7 +40,10 @@ func guard(r *http.Request, token string) *api.Error {
 	if fromAnotherPage(r, reading) {
 		return Errorf(http.StatusForbidden, "origin_not_allowed", "web pages may not use the admin API")
 	}
-	if token != "" && !bears(r, token) {
+	if required && token == "" {
+		return Errorf(http.StatusUnauthorized, "invalid_admin_token", "the admin token has been revoked; put a new one in its file and send SIGHUP")
+	}
+	if required && !bears(r, token) {
 		return Errorf(http.StatusUnauthorized, "invalid_admin_token", "send the admin token as \"Authorization: Bearer TOKEN\"")
 	}
 	// Forms can't send JSON, and scripts can't without a preflight, which is never granted.

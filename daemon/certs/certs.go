@@ -2,6 +2,7 @@
 package certs
 
 import (
+	"cmp"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
@@ -10,10 +11,14 @@ import (
 	"os"
 	"sync"
 	"time"
+
+	"warmpath/assets/textfile"
 )
 
 // checkInterval keeps a burst of handshakes from asking the disk each time.
 const checkInterval = time.Second
+
+const maxPEMMiB = 16
 
 // watched is a value made from files. While they are broken, as between the two writes of a
 // renewal, the last good value stays.
@@ -67,10 +72,17 @@ func watchPair(logger *slog.Logger, certFile, keyFile string) (*watched[*tls.Cer
 	if certFile == "" || keyFile == "" {
 		return nil, errors.New("cert_file and key_file go together")
 	}
-	return watch(logger, func() (*tls.Certificate, error) {
-		pair, err := tls.LoadX509KeyPair(certFile, keyFile)
-		return &pair, err
-	}, certFile, keyFile)
+	return watch(logger, func() (*tls.Certificate, error) { return loadPair(certFile, keyFile) }, certFile, keyFile)
+}
+
+func loadPair(certFile, keyFile string) (*tls.Certificate, error) {
+	cert, certErr := textfile.ReadFile(certFile, maxPEMMiB)
+	key, keyErr := textfile.ReadFile(keyFile, maxPEMMiB)
+	if err := cmp.Or(certErr, keyErr); err != nil {
+		return nil, err
+	}
+	pair, err := tls.X509KeyPair(cert, key)
+	return &pair, err
 }
 
 // Server returns the configuration of an HTTP/1.1 listener.
@@ -111,7 +123,7 @@ func Client(logger *slog.Logger, opts ClientOptions) (*tls.Config, error) {
 	if opts.SkipVerify {
 		return nil, errors.New("insecure_skip_verify would ignore ca_file; keep one of the two")
 	}
-	roots, err := watch(logger, func() (*x509.CertPool, error) { return loadRoots(opts.CAFile) }, opts.CAFile)
+	roots, err := watch(logger, func() (*x509.CertPool, error) { return LoadRoots(opts.CAFile) }, opts.CAFile)
 	if err != nil {
 		return nil, err
 	}
@@ -131,8 +143,9 @@ func Client(logger *slog.Logger, opts ClientOptions) (*tls.Config, error) {
 	return config, nil
 }
 
-func loadRoots(path string) (*x509.CertPool, error) {
-	content, err := os.ReadFile(path)
+// LoadRoots reads the authorities in a PEM file.
+func LoadRoots(path string) (*x509.CertPool, error) {
+	content, err := textfile.ReadFile(path, maxPEMMiB)
 	if err != nil {
 		return nil, err
 	}

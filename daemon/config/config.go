@@ -40,6 +40,8 @@ type Config struct {
 	Retries  Retries  `yaml:"retries"`
 	Breaker  Breaker  `yaml:"breaker"`
 	Learning Learning `yaml:"learning"`
+
+	warnings []Problem
 }
 
 // ServerTLS is a listener's certificate.

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"reflect"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -13,6 +14,7 @@ import (
 
 	"warmpath/assets"
 	"warmpath/assets/demo"
+	"warmpath/assets/textfile"
 )
 
 func write(t *testing.T, dir, name, content string) string {
@@ -123,7 +125,7 @@ func TestMistakesNameLineCauseAndFix(t *testing.T) {
 	f("admin:\n  token: {credential: ../one}", 2, "for a path, use file")
 	f("clients:\n  api_keys: []", 2, "would turn it off")
 	f("clients:\n  api_keys: [sk-one]", 2, "secrets don't go in the configuration")
-	f("clients:\n  api_keys: [{file: empty}]", 2, "holds no key")
+	f("endpoint_defaults:\n  api_key: {file: empty}", 2, "holds no key")
 	f("clients:\n  api_keys: [{file: spaced}]", 2, "spaced:2: a key is one word")
 	f("clients:\n  api_keys: [{file: revoked}]", 2, "can't start with #")
 	f("clients:\n  api_keys:\n  - file: one\n  - file: two", 4, "shares a key")
@@ -242,6 +244,30 @@ func TestSecrets(t *testing.T) {
 	}
 }
 
+func TestFilesWithoutKeysWarnAndStayClosed(t *testing.T) {
+	dir := t.TempDir()
+	write(t, dir, "one", "sk-one")
+	f := func(text string, requireKey bool, keys int, warned ...string) {
+		t.Helper()
+		c := mustLoad(t, dir, text)
+		var got []string
+		for _, w := range c.Warnings() {
+			got = append(got, w.Key)
+		}
+		if s := c.ProxySettings(); s.RequireKey != requireKey || len(s.APIKeys) != keys || !slices.Equal(got, warned) {
+			t.Errorf("%s: a key is required: %v; %d keys; warnings for %q", text, s.RequireKey, len(s.APIKeys), got)
+		}
+	}
+	f("", false, 0)
+	f("clients: {api_keys: [{file: one}]}", true, 1)
+	for _, content := range []string{"", " \r\n\n", "# sk-one\n", "\ufeff", "\xff\xfe\r\x00\n\x00"} {
+		write(t, dir, "none", content)
+		f("clients: {api_keys: [{file: none}]}", true, 0, "clients.api_keys[0]", "clients.api_keys")
+		f("clients: {api_keys: [{file: one}, {credential: none}]}", true, 1, "clients.api_keys[1]")
+		f("admin: {token: {file: none}}", false, 0, "admin.token")
+	}
+}
+
 func TestFlagsOverrideTheFile(t *testing.T) {
 	off := false
 	c, err := Source{
@@ -295,7 +321,7 @@ func FuzzDecode(f *testing.F) {
 	f.Add([]byte("\xff\xfea\x00:"))
 	// Validation is left out: it would open whatever files the fuzzer names.
 	f.Fuzz(func(t *testing.T, content []byte) {
-		text, r := plainText(content), &report{lines: map[string]int{}}
+		text, r := textfile.Decode(content), &report{lines: map[string]int{}}
 		decode(text, r)
 		for _, p := range r.problems {
 			if p.Message == "" || p.Line < 0 {

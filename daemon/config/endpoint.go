@@ -165,7 +165,10 @@ func (v *validator) endpointOptions(key string, o *EndpointOptions) {
 	if o.HealthPath != "" {
 		v.check(key+".health_path", checkPath(o.HealthPath))
 	}
-	v.secret(key+".api_key", o.APIKey, false)
+	// Only the engine can revoke its key. Going on without one would send it the clients' credentials instead.
+	if v.secret(key+".api_key", o.APIKey, false) && o.APIKey.Value() == "" {
+		v.addf(key+".api_key", "its file holds no key; put the engine's key there, or remove api_key to send none")
+	}
 	if o.TLS != nil {
 		_, err := o.TLS.Config(nil, "")
 		v.check(key+".tls", err)

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"time"
 
+	"warmpath/assets/textfile"
 	"warmpath/daemon/admin/api"
 )
 
@@ -53,10 +54,11 @@ func defaults() *Config {
 // Load reads and checks the configuration, and the secrets and certificates that it names.
 // Mistakes in it come back together, as an *Error.
 func (s Source) Load() (*Config, error) {
-	var text string
+	var text []byte
 	if s.File != "" {
 		var err error
-		if text, err = readText(s.File); err != nil {
+		text, err = textfile.ReadFile(s.File, maxFileMiB)
+		if err != nil {
 			return nil, fmt.Errorf("read the configuration: %w", err)
 		}
 	}
@@ -75,10 +77,11 @@ func (s Source) Load() (*Config, error) {
 	if err := r.err(); err != nil {
 		return nil, err
 	}
+	c.warnings = r.warnings
 	return c, nil
 }
 
-func decode(text string, r *report) *Config {
+func decode(text []byte, r *report) *Config {
 	c := defaults()
 	root := parseYAML(text, r)
 	if root == nil {

@@ -22,6 +22,7 @@ const (
 // ProxySettings is the proxy's share of the configuration.
 func (c *Config) ProxySettings() proxy.Settings {
 	s := proxy.Settings{
+		RequireKey:      len(c.Clients.APIKeys) > 0,
 		CORSOrigins:     c.Clients.CORSOrigins,
 		HideRouting:     c.Clients.HideRouting,
 		AllowLongOutput: c.Clients.AllowLongOutput,

@@ -3,6 +3,7 @@ package config
 import (
 	"cmp"
 	"fmt"
+	"log/slog"
 	"slices"
 	"strings"
 )
@@ -40,11 +41,29 @@ func (e *Error) Error() string {
 	return strings.Join(lines, "\n")
 }
 
+// Warnings lists what is valid but may be unintended, such as a file of keys that holds none.
+func (c *Config) Warnings() []Problem { return c.warnings }
+
+// LogWarnings logs each of the Warnings.
+func (c *Config) LogWarnings(logger *slog.Logger) {
+	for _, w := range c.warnings {
+		logger.Warn("configuration applied with a warning", "key", w.Key, "cause", w.Message)
+	}
+}
+
 // report gathers problems, and remembers on which line each key stands.
 type report struct {
 	file     string
 	lines    map[string]int
 	problems []Problem
+	warnings []Problem
+}
+
+// warn records something that is valid, but that the operator should hear of.
+func (r *report) warn(key, message string) {
+	if len(r.warnings) < maxProblems {
+		r.warnings = append(r.warnings, Problem{r.lines[key], key, message})
+	}
 }
 
 func (r *report) addAt(line int, key, message string) {

@@ -10,6 +10,8 @@ import (
 	"unicode/utf8"
 
 	"go.yaml.in/yaml/v3"
+
+	"warmpath/assets/textfile"
 )
 
 var (
@@ -21,8 +23,8 @@ var (
 )
 
 // parseYAML returns the one document in text, or nil if there is none or it is broken.
-func parseYAML(text string, r *report) *yaml.Node {
-	lines := strings.Split(text, "\n")
+func parseYAML(text []byte, r *report) *yaml.Node {
+	lines := textfile.Lines(text)
 	for i, line := range lines {
 		control := func(c rune) bool { return c != '\t' && unicode.IsControl(c) }
 		switch {

@@ -40,10 +40,6 @@ func (v *validator) atMost(key string, value, limit int) {
 	}
 }
 
-func (v *validator) secret(key string, s *Secret, many bool) bool {
-	return s != nil && v.check(key, s.read(v.getenv, many))
-}
-
 // filled refuses a security setting with nothing under it, which would silently leave the door open.
 func (v *validator) filled(key string, empty bool) {
 	if empty && v.lines[key] > 0 {
@@ -59,7 +55,9 @@ func (v *validator) process(c *Config) {
 	if c.Listen == c.Admin.Listen && !strings.HasSuffix(c.Listen, ":0") {
 		v.addf("admin.listen", "is the same as listen; give it a port of its own")
 	}
-	v.secret("admin.token", c.Admin.Token, false)
+	if v.secret("admin.token", c.Admin.Token, false) && c.Admin.Token.Value() == "" {
+		v.warn("admin.token", "its file holds no key, so the admin API refuses everyone; add one and send SIGHUP")
+	}
 	v.filled("admin.token", c.Admin.Token == nil)
 	for key, t := range map[string]*ServerTLS{"tls": c.TLS, "admin.tls": c.Admin.TLS} {
 		_, err := t.Config(nil)
@@ -111,6 +109,9 @@ func (v *validator) clients(c *Clients) {
 		if !v.secret(key, &keys.Secret, true) {
 			continue
 		}
+		if len(*keys.values) == 0 {
+			v.warn(key, "its file holds no key, so it admits no client")
+		}
 		for _, value := range *keys.values {
 			if j, seen := owners[value]; seen && j != i {
 				v.addf(key, "shares a key with clients.api_keys[%d]; a key can have only one tenant and priority", j)
@@ -118,6 +119,9 @@ func (v *validator) clients(c *Clients) {
 			}
 			owners[value] = i
 		}
+	}
+	if len(c.APIKeys) > 0 && len(owners) == 0 {
+		v.warn("clients.api_keys", "no key is left, so every client is refused")
 	}
 	for i, origin := range c.CORSOrigins {
 		// Browsers send an origin in lower case, without a slash.

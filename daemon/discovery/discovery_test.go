@@ -140,7 +140,7 @@ func TestFileIsFollowedAndItsFaultsKeepTheFleet(t *testing.T) {
 		"the file is empty":            "",
 		"not a text file":              "a:1\x00",
 		"the limit is 4096":            tooMany.String(),
-		"larger than":                  strings.Repeat("#", maxFileBytes+1),
+		"the limit is 1 MiB":           strings.Repeat("#", maxFileMiB<<20+1),
 	} {
 		save(t, file.Path, content)
 		n.awaitFailure(cause, fleet)
@@ -170,8 +170,18 @@ func TestListsAsPeopleSaveThem(t *testing.T) {
 		"a:1 pool=p\rb:1",
 		"# engines\n\n  a:1/\tpool=p # rack 4\nb:1\u00a0\n",
 	} {
-		if got, err := parseList([]byte(content), normalize); err != nil || !slices.Equal(got, want) {
+		text, err := readList(watchFile(t, content).Path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := parseList(text, normalize); err != nil || !slices.Equal(got, want) {
 			t.Errorf("%q gave %v, %v", content, got, err)
+		}
+	}
+	// A failed `generate > file` in PowerShell leaves only a mark, which must not empty the fleet.
+	for _, mark := range []string{"\ufeff", "\xff\xfe"} {
+		if _, err := readList(watchFile(t, mark).Path); err == nil || !strings.Contains(err.Error(), "is empty") {
+			t.Errorf("%q gave %v", mark, err)
 		}
 	}
 }

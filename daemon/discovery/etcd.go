@@ -17,12 +17,14 @@ import (
 
 	"go.etcd.io/etcd/api/v3/mvccpb"
 	"go.etcd.io/etcd/api/v3/v3rpc/rpctypes"
-	"go.etcd.io/etcd/client/pkg/v3/transport"
 	clientv3 "go.etcd.io/etcd/client/v3"
 	"go.uber.org/zap"
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
 	"google.golang.org/grpc/status"
+
+	"warmpath/assets/textfile"
+	"warmpath/daemon/certs"
 )
 
 // The keys under PREFIX/v1/.
@@ -103,18 +105,25 @@ func (s *etcdSource) clientConfig() (clientv3.Config, error) {
 		config.Endpoints = append(config.Endpoints, strings.TrimRight(member, "/"))
 	}
 	if c.PasswordFile != "" {
-		password, err := os.ReadFile(c.PasswordFile)
+		password, err := textfile.ReadFile(c.PasswordFile, maxFileMiB)
 		if err != nil {
 			return config, fmt.Errorf("password_file: %w", err)
 		}
-		config.Password = strings.TrimRight(strings.TrimPrefix(string(password), "\ufeff"), "\r\n")
+		config.Password = strings.TrimRight(string(password), "\r\n")
 	}
-	if c.CAFile != "" || c.CertFile != "" {
-		var err error
-		if config.TLS, err = (transport.TLSInfo{TrustedCAFile: c.CAFile, CertFile: c.CertFile, KeyFile: c.KeyFile}).ClientConfig(); err != nil {
-			return config, fmt.Errorf("load the certificates: %w", err)
-		}
+	if c.CAFile == "" && c.CertFile == "" {
+		return config, nil
 	}
+	var err error
+	config.TLS, err = certs.Client(s.opts.Logger, certs.ClientOptions{CertFile: c.CertFile, KeyFile: c.KeyFile})
+	if err == nil && c.CAFile != "" {
+		// Each member has its own name, which gRPC verifies against these roots.
+		config.TLS.RootCAs, err = certs.LoadRoots(c.CAFile)
+	}
+	if err != nil {
+		return config, fmt.Errorf("load the certificates: %w", err)
+	}
+	config.TLS.NextProtos = []string{"h2"}
 	return config, nil
 }
 

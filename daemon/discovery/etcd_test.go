@@ -135,7 +135,7 @@ func TestEtcdPassword(t *testing.T) {
 	save(t, config.Etcd.PasswordFile, "wrong\n")
 	n := startNode(t, "", config)
 	n.awaitFailure("authentication failed", "")
-	save(t, config.Etcd.PasswordFile, "secret\r\n")
+	save(t, config.Etcd.PasswordFile, "\xff\xfes\x00e\x00c\x00r\x00e\x00t\x00\r\x00\n\x00")
 	n.awaitFleet("a:1")
 }
 
@@ -160,7 +160,7 @@ func TestEtcdBehindMutualTLS(t *testing.T) {
 	}()
 	certFile, keyFile := filepath.Join(t.TempDir(), "cert"), filepath.Join(t.TempDir(), "key")
 	key, _ := x509.MarshalPKCS8PrivateKey(pair.PrivateKey)
-	save(t, certFile, string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]})))
+	save(t, certFile, "\ufeff"+string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: pair.Certificate[0]})))
 	save(t, keyFile, string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})))
 
 	trusting := Etcd{Endpoints: []string{"https://" + listener.Addr().String()}, Register: []Endpoint{{URL: "a:1"}}, CAFile: certFile, CertFile: certFile, KeyFile: keyFile}

@@ -6,18 +6,16 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"strings"
 	"syscall"
 	"time"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
+	"warmpath/assets/textfile"
 )
 
 const (
-	maxFileBytes = 1 << 20
+	maxFileMiB = 1
 	// settleTime is how long new content must stay the same, lest a file be read half written.
 	settleTime = 100 * time.Millisecond
 )
@@ -64,27 +62,21 @@ func readList(path string) ([]byte, error) {
 	if info, err := file.Stat(); err != nil || !info.Mode().IsRegular() {
 		return nil, errors.New("not a regular file")
 	}
-	content, err := io.ReadAll(io.LimitReader(file, maxFileBytes+1))
-	switch {
-	case err != nil:
-		return nil, err
-	case len(content) > maxFileBytes:
-		return nil, fmt.Errorf("larger than %d bytes", maxFileBytes)
-	case len(content) == 0:
+	text, err := textfile.Read(file, maxFileMiB)
+	if err == nil && len(text) == 0 {
 		// This is what `generate > file` leaves while it runs, and after it fails.
 		return nil, errors.New("the file is empty; to mean no endpoints, leave a # comment in it")
 	}
-	return content, nil
+	return text, err
 }
 
 // parseList refuses the whole list for one bad line: skipping it would take an engine out for a typo.
-func parseList(content []byte, normalize normalizer) ([]Endpoint, error) {
-	text, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), content)
-	if err != nil || bytes.IndexByte(text, 0) >= 0 {
+func parseList(text []byte, normalize normalizer) ([]Endpoint, error) {
+	if bytes.IndexByte(text, 0) >= 0 {
 		return nil, errors.New("not a text file; save it as UTF-8")
 	}
 	var endpoints []Endpoint
-	for i, line := range strings.Split(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(text)), "\n") {
+	for i, line := range textfile.Lines(text) {
 		line, _, _ = strings.Cut(line, "#")
 		if strings.TrimSpace(line) == "" {
 			continue

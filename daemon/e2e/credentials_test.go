@@ -90,11 +90,6 @@ func TestClientKeysFollowTheirFile(t *testing.T) {
 		}
 	}
 	expect(map[string]int{"": 401, "sk-old": 200, "sk-kept": 200, "sk-new": 401})
-	d.WriteFile("keys", "")
-	if err := d.Reload(yaml); err == nil {
-		t.Error("an empty file of keys was accepted")
-	}
-	expect(map[string]int{"": 401, "sk-old": 200})
 	d.WriteFile("keys", "sk-kept\nsk-new\n")
 	reload(t, d, yaml)
 	expect(map[string]int{"sk-old": 401, "sk-kept": 200, "sk-new": 200})

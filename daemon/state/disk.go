@@ -3,7 +3,6 @@ package state
 import (
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -13,7 +12,7 @@ import (
 )
 
 const (
-	maxFileBytes = 16 << 20
+	maxFileMiB = 16
 	// maxSetAside bounds the damaged copies kept of each file.
 	maxSetAside = 8
 	lockTimeout = 10 * time.Second
@@ -37,16 +36,6 @@ func lockDir(path string) (*os.File, error) {
 		}
 		time.Sleep(2 * time.Millisecond)
 	}
-}
-
-// readBounded returns at most one byte more than a sound file can have.
-func readBounded(path string) ([]byte, error) {
-	file, err := os.Open(path)
-	if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return io.ReadAll(io.LimitReader(file, maxFileBytes+1))
 }
 
 // replace leaves either the old content or the new, whenever the machine stops. The caller holds

@@ -14,6 +14,8 @@ import (
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/assets/textfile"
 )
 
 const watchInterval = 250 * time.Millisecond
@@ -160,7 +162,7 @@ func (f *File[T]) Watch(ctx context.Context, changed func(T)) {
 func (f *File[T]) poll() (changed bool) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	if data, err := readBounded(f.path); err == nil {
+	if data, err := textfile.ReadFile(f.path, maxFileMiB); err == nil {
 		_ = f.adopt(data)
 	}
 	changed, f.foreign = f.foreign, false
@@ -169,9 +171,12 @@ func (f *File[T]) poll() (changed bool) {
 
 // refresh reads the file under the directory lock. Where it is missing or damaged, the value in memory stands.
 func (f *File[T]) refresh() error {
-	data, err := readBounded(f.path)
+	data, err := textfile.ReadFile(f.path, maxFileMiB)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
+	}
+	if errors.Is(err, textfile.ErrTooLarge) {
+		return f.moveAside(err)
 	}
 	if err != nil {
 		return fmt.Errorf("read stored state: %w", err)
@@ -220,22 +225,19 @@ func (f *File[T]) encode(v T) ([]byte, error) {
 	if err != nil {
 		return nil, fmt.Errorf("encode state: %w", err)
 	}
-	if len(data) >= maxFileBytes {
-		return nil, fmt.Errorf("the state would exceed %d MiB", maxFileBytes>>20)
+	if len(data) >= maxFileMiB<<20 {
+		return nil, fmt.Errorf("the state would exceed %d MiB", maxFileMiB)
 	}
 	return append(data, '\n'), nil
 }
 
 func decode[T Value](data []byte, version int) (T, error) {
 	var zero, v T
-	if len(data) > maxFileBytes {
-		return zero, fmt.Errorf("larger than %d MiB", maxFileBytes>>20)
-	}
 	var head struct {
 		Version int             `json:"version"`
 		Data    json.RawMessage `json:"data"`
 	}
-	if err := json.Unmarshal(bytes.TrimPrefix(data, []byte("\ufeff")), &head); err != nil {
+	if err := json.Unmarshal(data, &head); err != nil {
 		return zero, err
 	}
 	switch {

@@ -44,7 +44,8 @@ const formatOne = `{"version":1,"data":{"endpoints":[{"url":"http://a:1","pool":
 
 func TestFormatOneIsReadAsEditorsSaveIt(t *testing.T) {
 	want := State{[]Endpoint{{"http://a:1", "p", "decode"}}, []string{"http://b:1"}, []string{"http://c:1"}}
-	for _, content := range []string{formatOne, "\ufeff" + strings.ReplaceAll(formatOne, "\n", "\r\n")} {
+	utf16 := "\xff\xfe" + strings.Join(strings.Split(formatOne, ""), "\x00") + "\x00"
+	for _, content := range []string{formatOne, "\ufeff" + strings.ReplaceAll(formatOne, "\n", "\r\n"), utf16} {
 		dir := t.TempDir()
 		write(t, dir, content)
 		if got := open(t, dir).Load(); !reflect.DeepEqual(got, want) {
@@ -67,6 +68,7 @@ func TestWithoutDirectoryValuesStayInMemory(t *testing.T) {
 func TestDamagedFileIsSetAside(t *testing.T) {
 	for name, content := range map[string]string{
 		"empty":         "",
+		"too large":     formatOne + strings.Repeat(" ", maxFileMiB<<20),
 		"truncated":     formatOne[:60],
 		"zeroed":        strings.Repeat("\x00", 4096),
 		"no version":    `{"data":{}}`,

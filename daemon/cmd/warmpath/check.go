@@ -42,6 +42,11 @@ func runCheck(ctx context.Context, e *env, args []string) error {
 			return err
 		}
 	}
+	if c != nil {
+		for _, w := range c.Warnings() {
+			report.Findings = append(report.Findings, check.Finding{Subject: w.Key, Topic: "auth", Level: check.Note, Detail: w.Message})
+		}
+	}
 	report.OK = len(report.Problems) == 0 && !slices.ContainsFunc(report.Findings, func(f check.Finding) bool { return f.Level == check.Fail })
 	if *asJSON {
 		err = e.printJSON(report)

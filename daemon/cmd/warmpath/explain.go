@@ -9,10 +9,10 @@ import (
 	"io"
 	"net/http"
 	"net/url"
-	"os"
 	"strings"
 	"text/tabwriter"
 
+	"warmpath/assets/textfile"
 	"warmpath/l7/proxy"
 	"warmpath/scheduler"
 )
@@ -41,9 +41,9 @@ func runExplain(ctx context.Context, e *env, args []string) error {
 	}
 	var body []byte
 	if len(files) == 0 || files[0] == "-" {
-		body, err = io.ReadAll(e.stdin)
+		body, err = textfile.Read(e.stdin, maxRequestMiB)
 	} else {
-		body, err = os.ReadFile(files[0])
+		body, err = textfile.ReadFile(files[0], maxRequestMiB)
 	}
 	if err != nil {
 		return fmt.Errorf("read the request: %w", err)

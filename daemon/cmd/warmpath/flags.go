@@ -6,10 +6,10 @@ import (
 	"flag"
 	"fmt"
 	"io"
-	"os"
 	"strings"
 
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/config"
 )
 
 // newFlags starts a command's flags. synopsis is its usage line after "warmpath".
@@ -63,11 +63,14 @@ func (e *env) adminFlags(flags *flag.FlagSet) func() (*api.Client, error) {
 	return func() (*api.Client, error) {
 		token := e.getenv("WARMPATH_ADMIN_TOKEN")
 		if *tokenFile != "" {
-			content, err := os.ReadFile(*tokenFile)
+			var err error
+			token, err = config.ReadSecret(*tokenFile)
 			if err != nil {
 				return nil, fmt.Errorf("read the admin token: %w", err)
 			}
-			token = strings.TrimPrefix(string(content), "\ufeff")
+			if token == "" {
+				fmt.Fprintf(e.stderr, "warmpath: %s holds no key, so no token is sent\n", *tokenFile)
+			}
 		}
 		if *address == "" {
 			*address = e.getenv("WARMPATH_ADMIN")

@@ -8,10 +8,12 @@ import (
 	"io"
 	"strings"
 
+	"warmpath/assets/textfile"
 	"warmpath/tokenpool"
 )
 
-const maxTokenizeBytes = 64 << 20
+// maxRequestMiB bounds the request body that tokenize and explain read.
+const maxRequestMiB = 64
 
 func runTokenize(_ context.Context, e *env, args []string) error {
 	flags := newFlags("tokenize --tokenizer DIR [FLAGS] < BODY")
@@ -71,15 +73,12 @@ func runTokenize(_ context.Context, e *env, args []string) error {
 }
 
 func readTokenizeBody(stdin io.Reader) ([]byte, tokenpool.Kind, error) {
-	body, err := io.ReadAll(io.LimitReader(stdin, maxTokenizeBytes+1))
+	body, err := textfile.Read(stdin, maxRequestMiB)
 	if err != nil {
 		return nil, 0, fmt.Errorf("read the request body: %w", err)
 	}
-	if len(body) > maxTokenizeBytes {
-		return nil, 0, fmt.Errorf("the request body is over %d bytes", maxTokenizeBytes)
-	}
 	var fields map[string]json.RawMessage
-	if err := json.Unmarshal([]byte(strings.TrimPrefix(string(body), "\ufeff")), &fields); err != nil {
+	if err := json.Unmarshal(body, &fields); err != nil {
 		return nil, 0, fmt.Errorf("standard input is not a JSON object: %w", err)
 	}
 	switch {
