@@ -27,8 +27,9 @@ func (l Load) PrefillTokens() int { return int(l & prefillMask) }
 
 // A Gauge holds the load of one endpoint or pool. The zero value is open, empty and unlimited.
 type Gauge struct {
-	word  atomic.Uint64 // a Load; leases write the counts, Close and Open the flag
-	limit atomic.Int64  // written by SetLimit
+	word      atomic.Uint64 // a Load; leases write the counts, Close and Open the flag
+	limit     atomic.Int64  // written by SetLimit
+	elsewhere atomic.Int64  // written by SetElsewhere
 }
 
 // Load reads the gauge.
@@ -46,6 +47,11 @@ func (g *Gauge) SetLimit(requests int) { g.limit.Store(int64(max(requests, 0))) 
 // Limit is the cap on leases, or zero when there is none.
 func (g *Gauge) Limit() int { return int(g.limit.Load()) }
 
+// SetElsewhere says how many places under the limit another process holds.
+func (g *Gauge) SetElsewhere(requests int) {
+	g.elsewhere.Store(int64(min(max(requests, 0), MaxRequests)))
+}
+
 // Room is how many more leases fit on top of the given reading.
 func (g *Gauge) Room(seen Load) int {
 	if seen.Closed() {
@@ -53,9 +59,9 @@ func (g *Gauge) Room(seen Load) int {
 	}
 	limit := g.Limit()
 	if limit == 0 || limit > MaxRequests {
-		limit = MaxRequests
+		return MaxRequests - seen.Requests()
 	}
-	return max(limit-seen.Requests(), 0)
+	return max(limit-int(g.elsewhere.Load())-seen.Requests(), 0)
 }
 
 // Admits reports whether one more lease fits on top of the given reading.

@@ -16,7 +16,13 @@ type systemClock struct{}
 
 func (systemClock) Now() time.Duration { return time.Since(processStart) }
 
-func (systemClock) AfterFunc(d time.Duration, f func()) func() bool { return time.AfterFunc(d, f).Stop }
+func (systemClock) AfterFunc(d time.Duration, f func()) func() bool {
+	if d <= 0 {
+		go f() // a timer could fire late by the timer slack
+		return func() bool { return false }
+	}
+	return time.AfterFunc(d, f).Stop
+}
 
 func orSystemClock(c Clock) Clock {
 	if c == nil {

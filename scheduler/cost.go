@@ -50,7 +50,7 @@ type Cost struct {
 	Decode    float64 `json:"decode"`    // sharing a batch
 	Memory    float64 `json:"memory"`    // KV pressure
 	Adapter   float64 `json:"adapter"`   // loading the LoRA adapter
-	Balance   float64 `json:"balance"`   // crowding and slow start
+	Balance   float64 `json:"balance"`   // crowding, a recent failure and slow start
 	Affinity  float64 `json:"affinity"`  // negative: the pull of a conversation, its home or its session
 }
 
@@ -59,14 +59,16 @@ func (c *Cost) Total() float64 {
 	return c.Prefill + c.Recompute + c.Queue + c.Decode + c.Memory + c.Adapter + c.Balance + c.Affinity
 }
 
-// price fills in the cost of candidate i, on which plannedSeconds of prefill are booked for requests
-// that wait ahead of this one.
-func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float64) {
-	e, c := p.req.Candidates[i], &p.candidates[i]
-	unit := p.secondsPerToken
-	*cost = Cost{Decode: batchTokens * unit * float64(c.batch())}
+// price fills in the cost of a candidate. When planned, it counts the prefill that waiters ahead have booked.
+func (p *pick) price(cost *Cost, c *candidate, now time.Duration, planned bool) {
+	e, unit, batch := c.endpoint, p.secondsPerToken, c.pricedBatch()
+	*cost = Cost{Decode: batchTokens * unit * batch}
 	if p.ramping(e) {
 		cost.Balance = SlowStartSeconds
+	}
+	if ties := float64(c.penalty.ties); ties > 0 {
+		// The more recent failure costs a little more, so that failing requests take the endpoints in turn.
+		cost.Balance += (crowdedTokens + homeTokens*ties/(ties+1)) * unit
 	}
 	if c.scraped != nil && c.scraped.KVUsage > kvPressureFrom {
 		pressure := (c.scraped.KVUsage - kvPressureFrom) / (1 - kvPressureFrom)
@@ -75,15 +77,15 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 	if p.req.Adapter != "" && (c.scraped == nil || !slices.Contains(c.scraped.ActiveAdapters, p.req.Adapter)) {
 		cost.Adapter = adapterTokens * unit
 	}
-	if p.req.DecodeOnly {
+	if !p.prefills() {
 		return
 	}
 
 	uncached := float64(p.promptTokens - c.tokens)
 	cost.Prefill = uncached * c.secondsPerToken
 	cost.Recompute = p.recomputeWeight * uncached * unit
-	cost.Queue = c.backlog(e, now) + plannedSeconds
-	cost.Decode += stallWeight * float64(c.batch()) / (p.meanBatch + 1) * cost.Prefill
+	cost.Queue = c.queueSeconds(now, planned) + c.penalty.seconds
+	cost.Decode += stallWeight * batch / (p.meanBatch + 1) * cost.Prefill
 
 	perToken := c.secondsPerToken + p.recomputeWeight*unit
 	if c.crowded {
@@ -98,7 +100,7 @@ func (p *pick) price(cost *Cost, i int, now time.Duration, plannedSeconds float6
 	if p.owned && c.tokens == p.bestTokens {
 		cost.Affinity -= max(ownerTokens-uncached, 0) * max(unit, c.secondsPerToken)
 	}
-	if i == p.home {
+	if c == p.home {
 		cost.Affinity -= p.homePull(e, c, perToken)
 	}
 }
@@ -110,6 +112,9 @@ func (p *pick) homePull(e *Endpoint, c *candidate, perToken float64) float64 {
 		return sessionTokens * unit
 	}
 	pull := homeTokens * unit
+	if c.penalty.ties > 0 {
+		pull = 0
+	}
 	if e.tokens.Coverage() == prefix.CoverageComplete && len(p.req.TokenIDs) > 0 {
 		return pull // what other balancers have cached is known, and need not be guessed
 	}
@@ -123,13 +128,21 @@ func (p *pick) homePull(e *Endpoint, c *candidate, perToken float64) float64 {
 // ramping reports whether slow start keeps this request off e. Every turn of a conversation draws the
 // same lot, so one that was let in stays as the weight rises.
 func (p *pick) ramping(e *Endpoint) bool {
-	weight := e.Weight()
+	weight := min(e.Weight(), e.health.Weight())
 	return weight < 1 && float64(prefix.Mix(e.idHash, p.key)>>11)/(1<<53) >= weight
 }
 
+// queueSeconds is the backlog and, when planned, what waiters ahead have booked.
+func (c *candidate) queueSeconds(now time.Duration, planned bool) float64 {
+	if planned {
+		return c.backlog(now) + c.endpoint.plan.booked
+	}
+	return c.backlog(now)
+}
+
 // backlog is the time until the engine has prefilled what it has been sent.
-func (c *candidate) backlog(e *Endpoint, now time.Duration) float64 {
-	queued := c.load.PrefillTokens()
+func (c *candidate) backlog(now time.Duration) float64 {
+	e, queued := c.endpoint, c.load.PrefillTokens()
 	left := e.prefill.streamedLeft(now, queued, c.secondsPerToken)
 	if left < 0 {
 		// Work that is late by some time is expected to take as long again.

@@ -1,6 +1,12 @@
 package scheduler
 
-import "time"
+import (
+	"math"
+	"slices"
+	"time"
+
+	"warmpath/guards/health"
+)
 
 const (
 	// An engine is sent more work once its backlog is down to leadTokens, so that it never runs dry.
@@ -11,9 +17,11 @@ const (
 	minHoldTokens = 2048
 	// leadShare is the least lead as a share of a typical prefill.
 	leadShare = 0.1
-	// patiencePerEndpoint bounds, per candidate, how often a waiter lets a free place go to those behind
+	// yieldsPerEndpoint bounds, per candidate, how often a waiter lets a free place go to those behind
 	// it because its prompt is cached on another endpoint.
-	patiencePerEndpoint = 4
+	yieldsPerEndpoint = 4
+	// quoteLifetime is how long a quote is trusted. It covers the prices that drift with no signal.
+	quoteLifetime = time.Second
 )
 
 // holdFor is how much longer the endpoint's backlog is worth holding requests for. Only first tokens
@@ -44,52 +52,120 @@ func (m *prefillModel) lead(rate float64) float64 {
 	return lead
 }
 
-// A plan is an endpoint's part in one pass over the waiting room.
-type plan struct {
-	hasRoom bool
-	free    bool    // it has room, and no backlog worth holding for
-	seconds float64 // of prefill, for waiters earlier in the pass that chose it
+// wake arranges a pass over the waiting room. It takes no lock, and calls made before that pass
+// begins share it.
+func (s *Scheduler) wake() {
+	if s.Queued() > 0 && s.room.woken.CompareAndSwap(false, true) {
+		s.clock.AfterFunc(0, s.dispatch)
+	}
 }
 
-// A planner keeps count of the endpoints that could still take a waiter during one pass.
+// dispatch places the waiters that can now start.
+func (s *Scheduler) dispatch() {
+	s.room.mu.Lock()
+	defer s.unlockRoom()
+	s.room.woken.Store(false)
+	s.pass(s.clock.Now())
+}
+
+// A plan is an endpoint's part in one pass over the waiting room.
+type plan struct {
+	hasRoom bool          // it is usable, and under its limit
+	hold    time.Duration // how long its backlog is still worth holding for
+	booked  float64       // seconds of prefill, for waiters earlier in the pass that chose it
+
+	backlog      float64 // in seconds; read when the first waiter needs it
+	backlogKnown bool
+}
+
+func (p *plan) free() bool { return p.hasRoom && p.hold == 0 }
+
+// A quote is what a waiter found when it last priced all its candidates.
+type quote struct {
+	expires time.Duration // zero when the waiter must price them again
+	// choice is the endpoint that it is held for, or nil if it waits for room.
+	choice         *Endpoint
+	baseCost       float64 // of choice, less its backlog and bookings
+	prefillSeconds float64 // on choice
+	cheapestFree   float64 // the lowest cost seen on a free endpoint
+}
+
+// A planner makes one pass over the waiting room.
 type planner struct {
-	scheduler      *Scheduler
-	now            time.Duration
+	scheduler *Scheduler
+	now       time.Duration
+	// Counts of the endpoints that could still take a waiter.
 	withRoom, free int
+	// opened lists the endpoints with room that have changed since the last pass.
+	opened []*Endpoint
 }
 
 // pass goes through the waiters in order. Each takes its best endpoint if that is free, and otherwise
 // books its prefill there, so that those behind it see the true wait and turn to idle engines.
 //
+// A waiter keeps its quote between passes and prices only the endpoints that have changed. It prices
+// them all again only when it is likely to start.
+//
 // When limits bind, places come free in no useful order, and filling each from the head of the queue
 // would end affinity just when recomputing costs most. So a waiter whose prompt is on a full endpoint
 // gives the rest of its priority class first refusal.
 func (s *Scheduler) pass(now time.Duration) {
-	r, settings := &s.room, s.settings.Load()
-	planner := planner{scheduler: s, now: now}
-	for e := range r.wanted {
-		e.plan = plan{}
-		planner.update(e)
-	}
+	n := planner{scheduler: s, now: now}
+	n.readEndpoints()
 	var yielded []*waiter
-	for entry := range r.queue.All {
+	for entry := range s.room.queue.All {
 		if len(yielded) > 0 && yielded[0].Priority != entry.Priority {
-			planner.offerAgain(yielded)
+			n.offerAgain(yielded)
 			yielded = yielded[:0]
 		}
-		if planner.spent() {
+		if n.spent() {
 			break
 		}
-		w, p := entry.Value, entry.Value.pick
-		p.settings = settings
-		patient := p.mayHold() && w.yields < patiencePerEndpoint*len(p.candidates) && now-p.arrived < (w.deadline-p.arrived)/2
-		if planner.offer(w, patient) == cacheFull {
+		w := entry.Value
+		if n.visit(w) == cacheFull {
 			w.yields++
 			yielded = append(yielded, w)
 		}
 	}
-	planner.offerAgain(yielded)
+	n.offerAgain(yielded)
 	s.armTimer(now)
+}
+
+// readEndpoints starts each wanted endpoint's plan, and takes in its signals.
+func (n *planner) readEndpoints() {
+	var healthChanged []*Endpoint
+	for _, e := range n.scheduler.room.wanted {
+		var changes uint32
+		if e.changes.Load() != 0 {
+			changes = e.changes.Swap(0)
+		}
+		if changes&changedHealth != 0 {
+			healthChanged = append(healthChanged, e)
+		}
+		last := e.plan
+		e.plan = plan{}
+		n.update(e)
+		if e.plan.hasRoom && (changes != 0 || !last.hasRoom || e.plan.free() && !last.free()) {
+			n.opened = append(n.opened, e)
+		}
+	}
+	if len(healthChanged) > 0 {
+		n.followHealth(healthChanged)
+	}
+}
+
+// followHealth voids the quotes that involve the endpoints, and fails the waiters that are left with none.
+func (n *planner) followHealth(changed []*Endpoint) {
+	for entry := range n.scheduler.room.queue.All {
+		w := entry.Value
+		if !slices.ContainsFunc(changed, func(e *Endpoint) bool { return w.candidate(e) != nil }) {
+			continue
+		}
+		w.quote = quote{}
+		if !w.pick.findUsable() {
+			n.scheduler.finish(w, ErrNoEndpoint, n.now)
+		}
+	}
 }
 
 // spent reports whether no waiter could start now.
@@ -98,36 +174,131 @@ func (n *planner) spent() bool {
 }
 
 func (n *planner) update(e *Endpoint) {
-	n.count(e.plan, -1)
-	e.plan.hasRoom = e.gauge.Admits(e.gauge.Load())
-	e.plan.free = e.plan.hasRoom && e.holdFor(n.now) == 0
-	n.count(e.plan, 1)
+	n.count(&e.plan, -1)
+	e.plan.hasRoom = e.hasRoom() && e.health.Status().Usable()
+	e.plan.hold, e.plan.backlogKnown = e.holdFor(n.now), false
+	n.count(&e.plan, 1)
 }
 
-func (n *planner) count(p plan, by int) {
+func (n *planner) count(p *plan, by int) {
 	if p.hasRoom {
 		n.withRoom += by
 	}
-	if p.free {
+	if p.free() {
 		n.free += by
 	}
 }
 
-func (n *planner) offer(w *waiter, patient bool) result {
+// visit is a waiter's turn in the pass.
+func (n *planner) visit(w *waiter) result {
 	p := w.pick
-	if !p.hasRoom() {
-		return allFull
+	mayYield := p.mayHold() && w.yields < yieldsPerEndpoint*len(p.usable) && n.now-p.arrived < p.settings.QueueTimeout/2
+	if n.now >= w.quote.expires {
+		return n.offer(w, mayYield)
 	}
-	p.patient = patient
-	result := p.place(w.ticket, n.now, w.stage)
-	p.patient = false
+	result := n.checkQuote(w, mayYield)
 	switch result {
 	case placed:
-		n.update(p.req.Candidates[p.chosen])
-		n.scheduler.finish(w, nil, n.now)
+		return n.offer(w, mayYield)
 	case deferred:
-		c := &p.candidates[p.chosen]
-		p.req.Candidates[p.chosen].plan.seconds += float64(p.promptTokens-c.tokens) * c.secondsPerToken
+		w.quote.choice.plan.booked += w.quote.prefillSeconds
+	}
+	return result
+}
+
+// checkQuote predicts what offer would return, from the quote and the endpoints that have changed.
+func (n *planner) checkQuote(w *waiter, mayYield bool) result {
+	p, q := w.pick, &w.quote
+	if q.choice != nil && (!q.choice.plan.hasRoom || q.choice.plan.free()) {
+		return placed
+	}
+	yields := false
+	for _, e := range n.opened {
+		if !e.plan.hasRoom || !e.plan.free() && w.stage != overdue {
+			continue
+		}
+		c := w.candidate(e)
+		switch {
+		case c == nil:
+			continue
+		case p.req.MayTrial && e.health.Status() == health.TrialDue:
+			return placed
+		case !c.usable:
+			continue
+		case q.choice != nil && e.failed.Load() != c.failed:
+			continue // a new failure makes it look idle, but no cheaper
+		}
+		p.refresh(c, n.now)
+		switch {
+		case c.tokens > p.bestTokens:
+			return placed
+		case q.choice == nil && mayYield && p.prefersFullCache(c):
+			yields = true
+		default:
+			var cost Cost
+			p.price(&cost, c, n.now, true)
+			q.cheapestFree = min(q.cheapestFree, cost.Total())
+		}
+	}
+	switch {
+	case q.cheapestFree < n.quotedCost(w):
+		return placed
+	case yields:
+		return cacheFull
+	case q.choice == nil:
+		return allFull
+	default:
+		return deferred
+	}
+}
+
+// quotedCost is the present cost of the endpoint that a waiter is held for.
+func (n *planner) quotedCost(w *waiter) float64 {
+	e := w.quote.choice
+	if e == nil {
+		return math.Inf(1)
+	}
+	if !e.plan.backlogKnown {
+		c := w.candidate(e)
+		c.readLoad(n.now)
+		e.plan.backlog, e.plan.backlogKnown = c.backlog(n.now), true
+	}
+	return w.quote.baseCost + e.plan.backlog + e.plan.booked
+}
+
+// offer prices all of a waiter's candidates, and places it or gives it a new quote.
+func (n *planner) offer(w *waiter, mayYield bool) result {
+	p := w.pick
+	if !p.pool.hasRoom() {
+		w.quote = quote{}
+		return allFull
+	}
+	w.quote = quote{expires: n.now + quoteLifetime, cheapestFree: math.Inf(1)}
+	if p.findUsable() && !p.anyHasRoom() {
+		return allFull
+	}
+	n.scheduler.room.quotes++
+	result := p.place(w.ticket, n.now, w.stage, mayYield)
+	switch result {
+	case placed:
+		e := p.chosen.endpoint
+		n.update(e)
+		// It now holds another prompt, which other waiters may share.
+		e.changes.Or(changedLoad)
+		if !slices.Contains(n.opened, e) {
+			n.opened = append(n.opened, e)
+		}
+		n.scheduler.finish(w, nil, n.now)
+	case noneUsable:
+		n.scheduler.finish(w, ErrNoEndpoint, n.now)
+	case deferred:
+		c := p.chosen
+		w.quote.choice, w.quote.cheapestFree = c.endpoint, p.cheapestFree
+		w.quote.baseCost = p.chosenCost - c.queueSeconds(n.now, true)
+		w.quote.prefillSeconds = float64(p.promptTokens-c.tokens) * c.secondsPerToken
+		c.endpoint.plan.booked += w.quote.prefillSeconds
+	case allFull:
+		w.quote = quote{} // it lost a race, and no endpoint need change before there is room again
 	}
 	return result
 }
@@ -144,8 +315,8 @@ func (n *planner) offerAgain(yielded []*waiter) {
 // armTimer arranges a pass for when the first backlog should have cleared.
 func (s *Scheduler) armTimer(now time.Duration) {
 	r, soonest := &s.room, time.Duration(0)
-	for e := range r.wanted {
-		if left := e.holdFor(now); left > 0 && (soonest == 0 || left < soonest) {
+	for _, e := range r.wanted {
+		if left := e.plan.hold; left > 0 && (soonest == 0 || left < soonest) {
 			soonest = left
 		}
 	}

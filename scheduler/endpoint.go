@@ -11,6 +11,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"warmpath/guards"
+	"warmpath/guards/health"
 	"warmpath/scheduler/prefix"
 )
 
@@ -38,6 +39,8 @@ type Endpoint struct {
 	staleAfter time.Duration
 
 	gauge   guards.Gauge
+	health  *health.State
+	failed  atomic.Pointer[failedLoad]  // written by Fail, and cleared by the pick that finds it lapsed
 	weight  atomic.Uint64               // float64 bits; written by SetWeight
 	scraped atomic.Pointer[observation] // written by Observe and Restarted
 
@@ -51,16 +54,20 @@ type Endpoint struct {
 	peak      atomic.Int32  // the most leases held since the last scrape; Observe restarts it
 
 	// Written by tickets.
-	prefill prefillModel
-	cache   cacheModel
-	stay    atomic.Int64 // the mean time that a lease is held
-	totals  hitTotals
+	prefill       prefillModel
+	cache         cacheModel
+	stay          atomic.Int64 // the mean time that a lease is held
+	totals        hitTotals
+	servedVersion atomic.Uint32 // the version of text at the latest placement that has been served
+	unlimited     guards.Gauge  // the requests that no limit applies to
+	changes       atomic.Uint32 // set by signal, and cleared by a pass
 
 	// Written under the waiting room's mutex.
 	waiters    atomic.Int32 // waiting requests that have it as a candidate
 	heldTokens atomic.Int64 // its even share of their uncached tokens
 	scheduler  atomic.Pointer[Scheduler]
 	plan       plan
+	positions  *candidateIndex // the last one whose list began with this endpoint
 
 	tokens prefix.TokenIndex
 }
@@ -74,6 +81,7 @@ func NewEndpoint(id string, opts EndpointOptions) *Endpoint {
 		staleAfter: cmp.Or(opts.StaleAfter, DefaultStaleAfter),
 		text:       prefix.NewTextIndex(min(cmp.Or(max(opts.CacheTokens, 0), DefaultCacheTokens), prefix.MaxCapacityTokens)),
 	}
+	e.health = health.New(&e.gauge, func() { e.signal(changedHealth) })
 	e.openings.Store(-1)
 	e.gauge.SetLimit(opts.Limit)
 	e.SetWeight(1)
@@ -84,34 +92,37 @@ func NewEndpoint(id string, opts EndpointOptions) *Endpoint {
 // ID is the name that the endpoint was made with.
 func (e *Endpoint) ID() string { return e.id }
 
-// Inflight is the number of tickets held on the endpoint.
-func (e *Endpoint) Inflight() int { return e.gauge.Load().Requests() }
+// Health decides whether the endpoint may take a request. It is read at each reservation.
+func (e *Endpoint) Health() *health.State { return e.health }
 
-// Closed reports whether the endpoint is closed.
+// Inflight is the number of tickets held on the endpoint.
+func (e *Endpoint) Inflight() int { return e.gauge.Load().Requests() + e.unlimited.Load().Requests() }
+
+// Waiting is the number of waiting requests that have the endpoint as a candidate.
+func (e *Endpoint) Waiting() int { return int(e.waiters.Load()) }
+
+// Closed reports whether the endpoint is drained.
 func (e *Endpoint) Closed() bool { return e.gauge.Load().Closed() }
 
-// Close stops new requests, waiting ones included. Once it returns, Inflight can only fall.
-func (e *Endpoint) Close() {
-	if !e.Closed() {
-		e.gauge.Close()
-		if s := e.scheduler.Load(); s != nil && e.waiters.Load() > 0 {
-			s.refuseStranded()
-			s.dispatch()
-		}
-	}
-}
+// Close drains the endpoint. Once it returns, no request is placed there, waiting ones included.
+func (e *Endpoint) Close() { e.health.SetDrained(true) }
 
 // Open undoes Close.
-func (e *Endpoint) Open() {
-	e.gauge.Open()
-	e.wakeWaiters()
-}
+func (e *Endpoint) Open() { e.health.SetDrained(false) }
 
 // SetLimit caps the requests in flight. Zero removes the cap.
 func (e *Endpoint) SetLimit(requests int) {
 	e.gauge.SetLimit(requests)
-	e.wakeWaiters()
+	e.signal(changedLoad)
 }
+
+// SetElsewhere says how many places under the limit another process holds.
+func (e *Endpoint) SetElsewhere(requests int) {
+	e.gauge.SetElsewhere(requests)
+	e.signal(changedLoad)
+}
+
+func (e *Endpoint) hasRoom() bool { return e.gauge.Admits(e.gauge.Load()) }
 
 // SetWeight gives the endpoint that fraction, from 0 to 1, of the requests it would otherwise get.
 // It still takes those for which no other endpoint has room.
@@ -161,9 +172,24 @@ func (e *Endpoint) ImportAffinity(data []byte) error {
 	return nil
 }
 
-func (e *Endpoint) wakeWaiters() {
-	if e.waiters.Load() > 0 {
-		e.scheduler.Load().dispatch()
+// The bits of Endpoint.changes.
+const (
+	changedLoad = 1 << iota
+	changedHealth
+)
+
+// signal tells the endpoint's waiters of a change. It takes no lock.
+func (e *Endpoint) signal(change uint32) {
+	if e.Waiting() > 0 {
+		e.changes.Or(change)
+		e.scheduler.Load().wake()
+	}
+}
+
+// noteServed records that the engine has computed the prompt that made the given version of text.
+func (e *Endpoint) noteServed(version uint32) {
+	if int32(version-e.servedVersion.Load()) > 0 {
+		e.servedVersion.Store(version)
 	}
 }
 
@@ -200,14 +226,14 @@ func (e *Endpoint) Observe(load ScrapedLoad) {
 	next := &observation{ScrapedLoad: load, expires: now + e.staleAfter}
 	// The engine counted at some moment since the last scrape, so allow for the highest of our counts.
 	total := load.Running + load.Waiting
-	next.foreign = max(total-int(e.peak.Swap(int32(e.Inflight()))), 0)
+	next.foreign = max(total-int(e.peak.Swap(int32(e.gauge.Load().Requests()))), 0)
 	if next.foreign > 0 {
 		next.foreignWaiting = (load.Waiting*next.foreign + total - 1) / total
 	}
 	next.meanForeign = last.meanForeign + (float64(next.foreign)-last.meanForeign)/meanSamples
 	next.meanTotal = last.meanTotal + (float64(total)-last.meanTotal)/meanSamples
 	e.scraped.Store(next)
-	e.wakeWaiters()
+	e.signal(changedLoad)
 }
 
 // observed is the last scrape, or nil when there is none or it is stale.
@@ -249,7 +275,7 @@ type Stats struct {
 func (e *Endpoint) Stats() Stats {
 	now, load := e.clock.Now(), e.gauge.Load()
 	stats := Stats{
-		Inflight:              load.Requests(),
+		Inflight:              e.Inflight(),
 		Limit:                 e.gauge.Limit(),
 		QueuedPrefillTokens:   load.PrefillTokens(),
 		PrefillRate:           e.prefill.rate(now),

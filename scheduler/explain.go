@@ -3,6 +3,8 @@ package scheduler
 import (
 	"fmt"
 	"time"
+
+	"warmpath/guards/health"
 )
 
 // An Explanation is what the scheduler would do with a request now, and why.
@@ -21,7 +23,7 @@ type Explanation struct {
 type Candidate struct {
 	Endpoint            string  `json:"endpoint"`
 	Chosen              bool    `json:"chosen"`
-	Unavailable         string  `json:"unavailable,omitempty"` // "closed" or "full"
+	Unavailable         string  `json:"unavailable,omitempty"` // "closed", "full", or the health that rules it out
 	MatchedTokens       int     `json:"matched_tokens"`
 	MatchedBy           string  `json:"matched_by"` // "text" or "tokens"
 	Home                bool    `json:"home"`       // the conversation or session hashes to it
@@ -40,35 +42,46 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 	defer p.free()
 	now := p.arrived
 	result := p.choose(now, false)
+	if result == noneUsable {
+		p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate}
+	}
 	x := Explanation{
 		Policy: p.settings.Policy, PromptTokens: p.promptTokens, Index: -1, Affinity: AffinityNone.String(),
 		Candidates: make([]Candidate, len(p.candidates)),
 	}
 	for i := range x.Candidates {
-		x.Candidates[i] = p.describe(i, now)
+		x.Candidates[i] = p.describe(&p.candidates[i], now)
 	}
 	switch result {
-	case allClosed:
+	case noneUsable:
 		x.Reason = ErrNoEndpoint.Error()
 	case allFull:
 		x.Reason, x.Waits = "every endpoint is at its limit", true
 	default:
-		e := req.Candidates[p.chosen]
-		x.Choice, x.Index, x.Affinity = e.id, p.chosen, p.affinity().String()
-		x.Waits = !p.hasRoom() || p.mayHold() && e.holdFor(now) > 0
-		x.Candidates[p.chosen].Chosen = true
-		x.Reason = x.reason()
+		e := p.chosen.endpoint
+		x.Choice, x.Index, x.Affinity = e.id, p.chosen.index, p.affinity().String()
+		x.Candidates[x.Index].Chosen = true
+		if p.trial != nil {
+			x.Reason = "it is due for a trial"
+			break
+		}
+		x.Waits = !p.pool.hasRoom() || p.mayHold() && e.holdFor(now) > 0
+		x.Reason = x.reason(req.Unlimited)
 	}
 	return x
 }
 
-func (p *pick) describe(i int, now time.Duration) Candidate {
-	e, c := p.req.Candidates[i], &p.candidates[i]
-	d := Candidate{
-		Endpoint: e.id, MatchedTokens: c.tokens, MatchedBy: AffinityText.String(), Home: i == p.home,
-		Inflight: c.load.Requests(), QueuedPrefillTokens: c.load.PrefillTokens(),
+func (p *pick) describe(c *candidate, now time.Duration) Candidate {
+	e := c.endpoint
+	if !c.usable {
+		p.refresh(c, now)
+		c.secondsPerToken = p.secondsPerToken
 	}
-	p.price(&d.Costs, i, now, 0)
+	d := Candidate{
+		Endpoint: e.id, MatchedTokens: c.tokens, MatchedBy: AffinityText.String(), Home: c == p.home,
+		Inflight: e.Inflight(), QueuedPrefillTokens: c.load.PrefillTokens(),
+	}
+	p.price(&d.Costs, c, now, false)
 	d.Cost, d.PrefillRate = d.Costs.Total(), 1/c.secondsPerToken
 	if c.exact {
 		d.MatchedBy = AffinityTokens.String()
@@ -77,16 +90,18 @@ func (p *pick) describe(i int, now time.Duration) Candidate {
 		d.ForeignRequests, d.KVUsage = c.scraped.foreign, c.scraped.KVUsage
 	}
 	switch {
-	case c.load.Closed():
+	case c.status == health.Drained:
 		d.Unavailable = "closed"
-	case !e.gauge.Admits(c.load):
+	case !c.usable:
+		d.Unavailable = c.status.String()
+	case !e.gauge.Admits(c.load) && !p.req.Unlimited:
 		d.Unavailable = "full"
 	}
 	return d
 }
 
 // reason names the part of the cost in which the winner most outdid the runner-up.
-func (x *Explanation) reason() string {
+func (x *Explanation) reason(byLoad bool) string {
 	winner := &x.Candidates[x.Index]
 	var second *Candidate
 	for i := range x.Candidates {
@@ -99,10 +114,10 @@ func (x *Explanation) reason() string {
 		return "it is the only endpoint with room"
 	case second.Costs.Balance >= SlowStartSeconds && winner.Costs.Balance < SlowStartSeconds:
 		return "the other endpoints with room are in slow start"
+	case byLoad || x.Policy == PolicyLeastLoad:
+		return "it has the fewest requests"
 	case x.Policy == PolicyRoundRobin:
 		return "it is next in turn"
-	case x.Policy == PolicyLeastLoad:
-		return "it has the fewest requests"
 	}
 
 	w, s := &winner.Costs, &second.Costs
@@ -124,7 +139,7 @@ func (x *Explanation) reason() string {
 		{"it is running fewer requests", s.Decode - w.Decode},
 		{"it has more KV memory free", s.Memory - w.Memory},
 		{"the adapter is active there", s.Adapter - w.Adapter},
-		{"the other has had its share of new conversations", s.Balance - w.Balance},
+		{"the other has had its share of new conversations, or has just failed", s.Balance - w.Balance},
 		{pull, s.Affinity - w.Affinity},
 	} {
 		if part.margin > widest {

@@ -45,6 +45,7 @@ func withFleet(t *testing.T, size int, opts Options, test func(*fixture)) {
 		for _, e := range f.endpoints {
 			e.Close()
 		}
+		synctest.Wait()
 		for _, a := range f.attempts {
 			a.Release()
 		}
@@ -52,6 +53,9 @@ func withFleet(t *testing.T, size int, opts Options, test func(*fixture)) {
 			if stats := e.Stats(); stats.Inflight != 0 || stats.QueuedPrefillTokens != 0 || e.waiters.Load() != 0 || e.heldTokens.Load() != 0 {
 				t.Errorf("%s is left with %+v and %d waiters", e.id, stats, e.waiters.Load())
 			}
+		}
+		if len(f.PoolDemand()) != 0 {
+			t.Errorf("pools are left with %v", f.PoolDemand())
 		}
 		if f.Queued() != 0 || f.room.overdue != 0 || len(f.room.wanted) != 0 {
 			t.Errorf("the waiting room is not empty")

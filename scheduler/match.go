@@ -21,31 +21,38 @@ type match struct {
 	blocks  int    // in the text index
 	tokens  int    // from the best source
 	exact   bool   // that source is the KV events
+	matched bool
 }
 
-// matchAll brings the candidates' matches up to date. The first call matches them all.
-func (p *pick) matchAll(now time.Duration) {
-	if p.req.DecodeOnly {
+// matchAll brings the candidates' matches up to date.
+func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
+	if !p.prefills() {
 		return
 	}
 	// Most endpoints hold the same part of a prompt, so each search starts from the usual answer.
 	var blocks, strides guess
-	for i, e := range p.req.Candidates {
-		m, version := &p.candidates[i].match, e.version.Load()
-		if p.matched && m.version == version {
+	for i, c := range candidates {
+		e, m := c.endpoint, &c.match
+		version := e.version.Load()
+		if m.matched && m.version == version {
 			continue
 		}
-		if i == 2 && !p.matched {
-			p.prefetch(p.req.Candidates[i:], blocks.usual, strides.usual)
+		if i == 2 && !m.matched {
+			p.prefetch(candidates[i:], blocks.usual, strides.usual)
 		}
-		*m = match{version: version, blocks: e.text.Match(p.req.Chain, blocks.usual)}
+		*m = match{version: version, blocks: e.text.Match(p.req.Chain, blocks.usual), matched: true}
 		m.tokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
 		blocks.add(m.blocks)
 		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && len(p.req.TokenIDs) >= prefix.StrideTokens {
 			strides.add(p.matchTokens(e, m, coverage, strides.usual, now))
 		}
 	}
-	p.matched = true
+}
+
+// refresh brings one candidate's match and load up to date, and keeps the survey.
+func (p *pick) refresh(c *candidate, now time.Duration) {
+	p.matchAll([]*candidate{c}, now)
+	c.readLoad(now)
 }
 
 // A guess is the lesser of the last two matches, so that one long match doesn't mislead the next search.
@@ -63,13 +70,13 @@ func (g *guess) add(matched int) {
 
 // prefetch reads the slots that the searches will end at. Each is a miss in the processor's cache, and
 // a tight loop overlaps them where the searches would take them one at a time.
-func (p *pick) prefetch(endpoints []*Endpoint, blocks, strides int) {
-	for _, e := range endpoints {
-		e.text.Prefetch(p.req.Chain, blocks)
+func (p *pick) prefetch(candidates []*candidate, blocks, strides int) {
+	for _, c := range candidates {
+		c.endpoint.text.Prefetch(p.req.Chain, blocks)
 	}
 	if p.tokenChain.Len() > 0 {
-		for _, e := range endpoints {
-			e.tokens.Prefetch(&p.tokenChain, strides)
+		for _, c := range candidates {
+			c.endpoint.tokens.Prefetch(&p.tokenChain, strides)
 		}
 	}
 }

@@ -1,12 +1,12 @@
 // Package scheduler chooses the endpoint for each request, weighing what engines have cached against
 // their load, and makes requests wait when that is better or when limits are reached. It does no I/O.
 //
-// A request is matched against every candidate's indexes (match.go), their load is read (survey.go),
-// each is given a cost in seconds (cost.go), and the cheapest is reserved by a compare-and-swap against
-// the load that was costed (pick.go). That path takes no lock and allocates nothing. A request that
-// cannot or should not start yet waits in one queue (wait.go, dispatch.go), unless its client would not
-// wait that long (shed.go, patience.go). Its Ticket then reports what happened, from which the endpoint learns its
-// engine's speed and cache size (learn.go).
+// A request is matched against the indexes of the candidates that health allows (match.go), their load
+// is read (survey.go, failure.go), each is given a cost in seconds (cost.go), and the cheapest is reserved
+// by a compare-and-swap against the load that was costed (pick.go). That path allocates nothing, and locks
+// only to claim a trial or to add a pool. A request that cannot or should not start yet waits in one queue
+// (wait.go, dispatch.go), unless it is refused (shed.go). Its Ticket then reports what happened, from
+// which the endpoint learns its engine's speed and cache size (learn.go).
 package scheduler
 
 import (
@@ -21,7 +21,6 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
-	"warmpath/guards"
 	"warmpath/guards/admission"
 	"warmpath/scheduler/prefix"
 )
@@ -104,6 +103,13 @@ type Request struct {
 	// DecodeOnly marks the second leg of a split request. It is placed by decode load alone, goes
 	// ahead of all that wait, and does not count against a pool's limit.
 	DecodeOnly bool
+	// Unlimited marks a request that runs no model. It is placed at once by load, takes no place under
+	// any limit and teaches nothing.
+	Unlimited bool
+	// MayTrial sends the request to a candidate that is due for a trial and has room, whatever the cost.
+	MayTrial bool
+	// ReadyOnly fails the request with ErrNoEndpoint rather than use a last resort.
+	ReadyOnly bool
 
 	Model      string
 	Adapter    string
@@ -117,33 +123,31 @@ type Request struct {
 	// the queue back, and keeps its deadline.
 	Waited time.Duration
 
+	// Candidates may be in any health. The ready ones are used, or the last resorts if none is ready.
 	Candidates []*Endpoint
 }
 
-// settings is an immutable snapshot of Options with the defaults filled in.
-type settings struct {
-	Options
-	pools map[string]*guards.Gauge
-}
-
-// A Scheduler places requests. It is safe for concurrent use and has no goroutine of its own.
+// A Scheduler places requests. It is safe for concurrent use. Passes over its queue run on the
+// goroutines of arriving requests and of the Clock's timers.
 type Scheduler struct {
-	clock     Clock
-	logger    *slog.Logger
-	metrics   *schedulerMetrics
-	settings  atomic.Pointer[settings] // written by Configure
-	picks     sync.Pool                // of *pick
-	turns     atomic.Uint64            // numbers the choices of the baseline policies
-	room      waitingRoom
-	audiences audiences
+	clock    Clock
+	logger   *slog.Logger
+	metrics  *schedulerMetrics
+	settings atomic.Pointer[Options] // with the defaults filled in; written by Configure
+	picks    sync.Pool               // of *pick
+	undos    sync.Pool               // of *prefix.Undo
+	turns    atomic.Uint64           // numbers the choices of the baseline policies
+	pools    poolTable
+	room     waitingRoom
+	patience admission.PatienceTable
 }
 
 // New returns a Scheduler.
 func New(opts Options) *Scheduler {
 	s := &Scheduler{clock: orSystemClock(opts.Clock), logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))}
 	s.picks.New = func() any { return &pick{scheduler: s} }
+	s.undos.New = func() any { return new(prefix.Undo) }
 	s.metrics = newSchedulerMetrics(opts.Metrics, s)
-	s.settings.Store(&settings{})
 	s.Configure(opts)
 	return s
 }
@@ -151,28 +155,30 @@ func New(opts Options) *Scheduler {
 // Configure applies new options. Leases, learnt values and waiting requests are kept; those that wait
 // keep their deadlines.
 func (s *Scheduler) Configure(opts Options) {
-	next := &settings{Options: opts, pools: map[string]*guards.Gauge{}}
-	next.Policy = cmp.Or(opts.Policy, PolicyPrefix)
-	next.MaxHold = max(cmp.Or(opts.MaxHold, DefaultMaxHold), 0)
-	next.QueueSize = max(cmp.Or(opts.QueueSize, DefaultQueueSize), 0)
-	next.QueueTimeout = cmp.Or(max(opts.QueueTimeout, 0), DefaultQueueTimeout)
+	opts.Policy = cmp.Or(opts.Policy, PolicyPrefix)
+	opts.MaxHold = max(cmp.Or(opts.MaxHold, DefaultMaxHold), 0)
+	opts.QueueSize = max(cmp.Or(opts.QueueSize, DefaultQueueSize), 0)
+	opts.QueueTimeout = cmp.Or(max(opts.QueueTimeout, 0), DefaultQueueTimeout)
 
 	s.room.mu.Lock()
-	previous := s.settings.Load().pools
-	for name, limit := range opts.PoolLimits {
-		next.pools[name] = cmp.Or(previous[name], new(guards.Gauge))
-		next.pools[name].SetLimit(limit)
+	defer s.unlockRoom()
+	s.pools.set(opts.PoolLimits, (*pool).SetLimit)
+	s.settings.Store(&opts)
+	for entry := range s.room.queue.All {
+		w := entry.Value
+		w.pick.settings, w.quote = &opts, quote{}
+		if !w.pick.mayHold() {
+			s.room.markOverdue(w)
+		}
 	}
-	s.settings.Store(next)
-	s.room.mu.Unlock()
-	s.dispatch()
+	s.pass(s.clock.Now())
 }
 
 // Queued is the number of requests that are waiting.
 func (s *Scheduler) Queued() int { return int(s.room.length.Load()) }
 
 // Acquire chooses one of the request's candidates and reserves it in t, waiting first if it must.
-// On success the caller must Release t; on an error t holds nothing. A released ticket can be reused.
+// On success the caller must Release, Fail or Abandon t; on an error t holds nothing. A released ticket can be reused.
 // The context is consulted only when the request waits.
 func (s *Scheduler) Acquire(ctx context.Context, req *Request, t *Ticket) error {
 	p, err := s.tryAcquire(req, t)
@@ -187,14 +193,18 @@ func (s *Scheduler) Acquire(ctx context.Context, req *Request, t *Ticket) error 
 	case <-ctx.Done():
 		s.leave(w, ctx.Err())
 		if <-outcome == nil {
-			t.Release()
+			t.end(unsent)
+			if t.Trial {
+				t.Trial = false
+				t.Endpoint.health.EndTrial()
+			}
 		}
 		return ctx.Err()
 	}
 }
 
 // Submit is Acquire for callers that cannot block. It calls done exactly once with Acquire's result,
-// perhaps before returning, and perhaps from within another call on the scheduler or a ticket.
+// perhaps before returning, and perhaps from within another call on the scheduler or a timer.
 func (s *Scheduler) Submit(req *Request, t *Ticket, done func(error)) {
 	if p, err := s.tryAcquire(req, t); p == nil {
 		done(err)
@@ -203,25 +213,26 @@ func (s *Scheduler) Submit(req *Request, t *Ticket, done func(error)) {
 	}
 }
 
-// tryAcquire is the lock-free path. It returns a pick only if the request has to queue.
+// tryAcquire places a request without the queue. It returns a pick only if the request has to queue.
 func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	if t.lease.Held() {
 		panic("scheduler: ticket reused before Release")
 	}
 	p := s.newPick(req)
 	now := p.arrived + req.Waited
-	t.Queued = req.Waited
-	if p.patience = s.audiences.find(p.audience()); p.patience != nil {
-		p.patience.arrived()
+	t.Queued, t.Trial = req.Waited, false
+	if !req.Unlimited {
+		p.patience = s.patience.Find(p.shedKey())
+		p.patience.Arrived()
 	}
-	result := p.place(t, now, arriving)
+	result := p.place(t, now, arriving, false)
 	s.metrics.scheduling.observe(s.clock.Now() - now)
 	switch result {
 	case placed:
 		s.metrics.queueing.observe(req.Waited)
 		p.free()
 		return nil, nil
-	case allClosed:
+	case noneUsable:
 		p.free()
 		return nil, ErrNoEndpoint
 	case tooLate:

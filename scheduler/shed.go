@@ -1,45 +1,80 @@
 package scheduler
 
 import (
+	"cmp"
 	"math"
 	"time"
 
 	"warmpath/guards/admission"
 )
 
-func (p *pick) audience() audience { return audience{p.req.Model, p.req.Pool} }
-
-// bearable is the longest that the request should be left to wait, or zero if it is not to be shed.
-func (p *pick) bearable(now time.Duration) time.Duration {
-	if p.patience == nil || p.settings.NeverShed || p.req.DecodeOnly {
-		return 0
-	}
-	limit := p.patience.bearable(now)
-	switch {
-	case p.req.Priority > admission.Normal:
-		return 2 * limit
-	case p.req.Priority < admission.Normal:
-		return limit / 2
-	}
-	return limit
+// refusal is the error for a waiter that the limits leave no room for.
+func (s *Scheduler) refusal(w *waiter, cause error) error {
+	s.metrics.refused(cause)
+	return admission.Refuse(cause, s.expectedWait(w))
 }
 
-// hopeless reports whether the request's client would probably leave before it was answered.
-func (p *pick) hopeless(now time.Duration) bool {
-	limit := p.bearable(now)
+// expectedWait estimates a waiter's time to get under the limits, from how fast places have been
+// freed. It is zero when unknown.
+func (s *Scheduler) expectedWait(w *waiter) time.Duration {
+	p := w.pick
+	// With the limits reached, the requests in flight are as many as there can be.
+	places, rivals := 0, 0
+	for _, c := range p.usable {
+		places += c.endpoint.gauge.Load().Requests()
+		rivals = max(rivals, c.endpoint.Waiting()-1)
+	}
+	if !p.pool.hasRoom() {
+		places = p.pool.Limit()
+	}
+	if places == 0 {
+		return 0
+	}
+	ahead := float64(min(s.room.queue.Ahead(&w.Entry), rivals)) + 0.5
+	return duration(ahead * seconds(p.meanStay()) / float64(places))
+}
+
+// oversubscribed reports whether more requests wait for the usable candidates than their limits have
+// room for.
+func (p *pick) oversubscribed() bool {
+	places, waiters := 0, 0
+	for _, c := range p.usable {
+		e := c.endpoint
+		places += e.gauge.Room(e.gauge.Load())
+		waiters = max(waiters, e.Waiting())
+	}
+	if p.pool != nil {
+		places = min(places, p.pool.Room(p.pool.Load()))
+	}
+	return waiters > places
+}
+
+func (p *pick) shedKey() admission.ShedKey {
+	return admission.ShedKey{Model: p.req.Model, Pool: p.req.Pool}
+}
+
+// maxWait is the longest that the request should be left to wait, or zero if it is not to be shed.
+func (p *pick) maxWait(now time.Duration) time.Duration {
+	if p.settings.NeverShed || p.req.DecodeOnly {
+		return 0
+	}
+	return p.patience.MaxWait(now, p.req.Priority)
+}
+
+// shouldShed reports whether the request's client would probably leave before it was answered.
+func (p *pick) shouldShed(now time.Duration) bool {
+	limit := p.maxWait(now)
 	return limit > 0 && p.shortestWait(now) > limit
 }
 
-// shortestWait is how soon any candidate could begin on a newcomer, here and in the engine together.
+// shortestWait is how soon any usable candidate could begin on a newcomer, here and in the engine together.
 func (p *pick) shortestWait(now time.Duration) time.Duration {
-	p.read(now)
 	shortest := math.Inf(1)
-	for i, e := range p.req.Candidates {
-		c := &p.candidates[i]
-		if c.load.Closed() {
-			continue
-		}
-		wait := c.backlog(e, now)
+	for _, c := range p.usable {
+		e := c.endpoint
+		c.readLoad(now)
+		c.secondsPerToken = cmp.Or(c.secondsPerToken, p.secondsPerToken) // if it has only just become usable
+		wait := c.backlog(now)
 		// The engine's own queue also shows what prefill can't: a full batch, and requests that aren't streamed.
 		if o := c.scraped; o != nil && o.Waiting > 0 && c.batch() > o.Running {
 			wait = max(wait, seconds(time.Duration(e.stay.Load()))*float64(c.batch()-o.Running)/float64(c.batch()))
@@ -52,9 +87,9 @@ func (p *pick) shortestWait(now time.Duration) time.Duration {
 	return duration(shortest)
 }
 
-// shed is the error for a hopeless request.
+// shed counts a request that is shed, and returns its error.
 func (p *pick) shed(now time.Duration) error {
-	p.patience.lose(now)
+	p.patience.Shed(now)
 	p.scheduler.metrics.shed.Inc()
 	return admission.Refuse(ErrOverloaded, p.shortestWait(now))
 }
@@ -63,38 +98,23 @@ func (p *pick) shed(now time.Duration) error {
 // far too long go first. The rest are chosen as in a full queue, so that priorities and tenants' shares hold.
 func (s *Scheduler) trim(newcomer *waiter, now time.Duration) {
 	for entry := range s.room.queue.All {
-		w := entry.Value
-		// It may have come before its audience's first deserter.
-		if w.pick.patience == nil {
-			w.pick.patience = s.audiences.find(w.pick.audience())
+		p := entry.Value.pick
+		// It may have arrived before the first client of its key gave up.
+		if p.patience == nil {
+			p.patience = s.patience.Find(p.shedKey())
 		}
-		if limit := w.pick.bearable(now); limit > 0 && now-w.pick.arrived > 2*limit {
-			s.finish(w, w.pick.shed(now), now)
+		if limit := p.maxWait(now); limit > 0 && now-p.arrived > 2*limit {
+			s.finish(entry.Value, p.shed(now), now)
 		}
 	}
 	for newcomer.Queued() {
 		victim := s.room.queue.Victim(&newcomer.Entry).Value
-		if !victim.pick.hopeless(now) {
-			if victim = newcomer; !victim.pick.hopeless(now) {
+		if !victim.pick.shouldShed(now) {
+			if !newcomer.pick.shouldShed(now) {
 				return
 			}
+			victim = newcomer
 		}
 		s.finish(victim, victim.pick.shed(now), now)
 	}
-}
-
-// Abandon is Release for a request whose client has gone.
-func (t *Ticket) Abandon() {
-	if t.lease.Held() {
-		now := t.Endpoint.clock.Now()
-		arrived, first := t.start.at-t.Queued, time.Duration(t.firstTokenAt.Load())
-		if first == 0 && now-arrived >= minWait {
-			t.Endpoint.prefill.wasted(now, t.start.tokens)
-		}
-		// One that has mostly been reading has seen enough, which says nothing of load.
-		if first == 0 || first-arrived > now-first {
-			t.scheduler.audiences.deserted(t.audience, now, now-arrived)
-		}
-	}
-	t.Release()
 }

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"warmpath/guards"
+	"warmpath/guards/health"
 	"warmpath/scheduler/prefix"
 )
 
@@ -29,13 +30,26 @@ const (
 
 // A candidate is one endpoint as a request saw it.
 type candidate struct {
+	endpoint *Endpoint
+	index    int // in Request.Candidates
 	match
 	load            guards.Load
 	scraped         *observation // nil when stale
+	failed          *failedLoad  // nil without recent failures
+	penalty         penalty
 	secondsPerToken float64
+	status          health.Status
+	usable          bool
 	learnt          bool // secondsPerToken is its own
 	crowded         bool
 }
+
+func (c *candidate) readLoad(now time.Duration) {
+	c.load, c.scraped = c.endpoint.gauge.Load(), c.endpoint.observed(now)
+}
+
+// pricedBatch is batch with the attempts that have failed.
+func (c *candidate) pricedBatch() float64 { return float64(c.batch()) + c.penalty.requests }
 
 // batch is the number of requests on the engine.
 func (c *candidate) batch() int {
@@ -45,7 +59,7 @@ func (c *candidate) batch() int {
 	return c.load.Requests()
 }
 
-// A survey is what the cost of one candidate needs to know about all of them.
+// A survey is what the cost of one candidate needs to know about all the usable ones.
 type survey struct {
 	secondsPerToken float64 // of the mean engine
 	slowest         float64 // the most seconds per token of any
@@ -54,22 +68,31 @@ type survey struct {
 	recomputeWeight float64 // the delay to others for each second of prefill work
 	peers           float64 // from 0 to 1, how sure it is that other balancers share the endpoints
 
-	warmest    int // the candidate with the best match
+	failures bool          // some candidate has failed recently
+	stay     time.Duration // how long a successful request lasts; read only if there are failures
+
+	warmest    *candidate // the candidate with the best match
 	bestTokens int
-	opening    bool // no endpoint has served this conversation
-	owned      bool // some have more of this conversation than others
-	stranger   bool // it has a history that this balancer has not seen
-	home       int  // the candidate that the session or the conversation hashes to
+	opening    bool       // no endpoint has served this conversation
+	owned      bool       // some have more of this conversation than others
+	stranger   bool       // it has a history that this balancer has not seen
+	home       *candidate // the candidate that the session or the conversation hashes to
 }
 
-// read takes each candidate's load, and surveys them.
-func (p *pick) read(now time.Duration) {
+// read takes each usable candidate's load, and surveys them.
+func (p *pick) read(now time.Duration, planned bool) {
 	var rates, learnt, batches, prefilling, busy, foreign, total, shared float64
-	for i, e := range p.req.Candidates {
-		c := &p.candidates[i]
-		c.load, c.scraped = e.gauge.Load(), e.observed(now)
+	failures := false
+	for _, c := range p.usable {
+		e := c.endpoint
+		c.readLoad(now)
+		c.crowded = false
+		if f := e.failed.Load(); f != nil || c.failed != nil {
+			c.failed, c.penalty, failures = f, penalty{}, true
+		}
 		rate := min(e.prefill.rate(now), maxPrefillRate)
-		if c.learnt = rate > 0; c.learnt {
+		c.learnt = rate > 0
+		if c.learnt {
 			c.secondsPerToken = 1 / rate
 			rates += rate
 			learnt++
@@ -88,14 +111,13 @@ func (p *pick) read(now time.Duration) {
 		}
 	}
 
-	n := float64(len(p.candidates))
-	p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate, meanBatch: batches / n, busyNow: prefilling / n, home: -1}
+	n := float64(len(p.usable))
+	p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate, meanBatch: batches / n, busyNow: prefilling / n, failures: failures, stay: defaultStay}
 	if learnt > 0 {
 		p.secondsPerToken = learnt / rates
 	}
-	for i := range p.candidates {
-		c := &p.candidates[i]
-		tokens, seconds := p.req.Candidates[i].prefill.busy.get()
+	for _, c := range p.usable {
+		tokens, seconds := c.endpoint.prefill.busy.get()
 		if !c.learnt || tokens < tellingTokens && seconds < tellingSeconds || math.Abs(c.secondsPerToken-p.secondsPerToken) < rateTolerance*p.secondsPerToken {
 			c.secondsPerToken = p.secondsPerToken
 		}
@@ -113,19 +135,22 @@ func (p *pick) read(now time.Duration) {
 		// A peer loads every engine. Load on only some of them is a client that goes to them directly.
 		p.peers = fraction(4*shared/n - 2)
 	}
+	if failures {
+		p.surveyFailures(now, planned)
+	}
 	p.surveyMatches()
 }
 
 func (p *pick) surveyMatches() {
-	warmest, leastTokens := 0, p.promptTokens
-	for i := range p.candidates {
-		if p.candidates[i].tokens > p.candidates[warmest].tokens {
-			warmest = i
+	best, leastTokens := p.usable[0], p.promptTokens
+	for _, c := range p.usable {
+		if c.tokens > best.tokens {
+			best = c
 		}
-		leastTokens = min(leastTokens, p.candidates[i].tokens)
+		leastTokens = min(leastTokens, c.tokens)
 	}
-	best := &p.candidates[warmest]
-	if p.warmest, p.bestTokens = warmest, best.tokens; p.settings.Policy != PolicyPrefix || p.req.DecodeOnly {
+	p.warmest, p.bestTokens = best, best.tokens
+	if !p.byPrefix() {
 		return
 	}
 	// A match longer than this balancer's own record came from KV events, and is a peer's conversation.
@@ -133,14 +158,14 @@ func (p *pick) surveyMatches() {
 	anchor := p.req.Chain.AnchorBlocks()
 	unknown := best.blocks < max(anchor, 1)
 	p.opening = best.tokens <= recorded+minSampleTokens &&
-		(unknown || p.req.Candidates[warmest].text.Forks(p.req.Chain, best.blocks) >= sharedForks)
+		(unknown || best.endpoint.text.Forks(p.req.Chain, best.blocks) >= sharedForks)
 	p.owned = !p.opening && best.tokens > leastTokens
 	p.stranger = unknown && anchor > 0 && p.req.Chain.Len() > anchor
 
 	if p.opening && p.req.SessionKey == "" {
-		limit := max(crowdedShare*(p.meanOpenings()+1/float64(len(p.candidates))), 2)
-		for i, e := range p.req.Candidates {
-			p.candidates[i].crowded = float64(e.openings.Load()+1) > limit
+		limit := max(crowdedShare*(p.meanOpenings()+1/float64(len(p.usable))), 2)
+		for _, c := range p.usable {
+			c.crowded = float64(c.endpoint.openings.Load()+1) > limit
 		}
 	}
 	if p.peers > 0 && p.req.SessionKey == "" {
@@ -153,15 +178,15 @@ func (p *pick) surveyMatches() {
 // conversationKey is the chain's anchor, moved past any prefix that many conversations share. Few-shot
 // examples and agents' boilerplate give them all the same first user message, and so the same home.
 func (p *pick) conversationKey() uint64 {
-	chain, warmest := p.req.Chain, p.req.Candidates[p.warmest]
-	for blocks := min(p.candidates[p.warmest].blocks, chain.Len()-1); blocks >= max(chain.AnchorBlocks(), 1); blocks-- {
-		forks := warmest.text.Forks(chain, blocks)
-		if forks == 0 && blocks != p.candidates[0].blocks && blocks != p.candidates[len(p.candidates)-1].blocks {
+	chain, first, last := p.req.Chain, p.usable[0], p.usable[len(p.usable)-1]
+	for blocks := min(p.warmest.blocks, chain.Len()-1); blocks >= max(chain.AnchorBlocks(), 1); blocks-- {
+		forks := p.warmest.endpoint.text.Forks(chain, blocks)
+		if forks == 0 && blocks != first.blocks && blocks != last.blocks {
 			continue // nothing suggests that prompts part here, so spare the other endpoints' indexes
 		}
-		for i, e := range p.req.Candidates {
-			if i != p.warmest && p.candidates[i].blocks >= blocks {
-				forks += e.text.Forks(chain, blocks)
+		for _, c := range p.usable {
+			if c != p.warmest && c.blocks >= blocks {
+				forks += c.endpoint.text.Forks(chain, blocks)
 			}
 		}
 		if forks > sharedForks {
@@ -171,38 +196,41 @@ func (p *pick) conversationKey() uint64 {
 	return chain.Anchor()
 }
 
-// findHome finds the first open candidate in the rendezvous order of the request's key.
+// findHome finds the first usable candidate in the rendezvous order of the request's key.
 func (p *pick) findHome(skipCrowded bool) {
+	var home *candidate
 	var highest uint64
-	for i, e := range p.req.Candidates {
-		c := &p.candidates[i]
-		if rank := prefix.Mix(p.key, e.idHash); rank >= highest && !c.load.Closed() && (!skipCrowded || !c.crowded) {
-			p.home, highest = i, rank
+	for _, c := range p.usable {
+		if rank := prefix.Mix(p.key, c.endpoint.idHash); rank >= highest && (!skipCrowded || !c.crowded) {
+			home, highest = c, rank
 		}
 	}
-	if p.home >= 0 {
-		p.candidates[p.home].crowded = false
+	if home != nil {
+		p.home, home.crowded = home, false
 	}
 }
 
 // meanOpenings starts the counts afresh when there is a newcomer, which would otherwise be flooded until
-// it caught up.
+// it caught up. A candidate that has just failed counts as the most used, or its low count would make
+// the others look crowded.
 func (p *pick) meanOpenings() float64 {
-	var sum, open int32
-	for _, e := range p.req.Candidates {
-		n := e.openings.Load()
-		if n < 0 {
-			for _, e := range p.req.Candidates {
-				e.openings.Store(0)
+	var sum, most, failing int32
+	for _, c := range p.usable {
+		n := c.endpoint.openings.Load()
+		switch {
+		case n < 0:
+			for _, c := range p.usable {
+				c.endpoint.openings.Store(0)
 			}
 			return 0
-		}
-		if !e.Closed() {
+		case c.penalty.ties > 0:
+			failing++
+		default:
 			sum += n
-			open++
 		}
+		most = max(most, n)
 	}
-	return float64(sum) / float64(max(open, 1))
+	return float64(sum+failing*most) / float64(len(p.usable))
 }
 
 // remember updates the moving figures that later surveys read. A race may lose an update.

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"warmpath/guards"
+	"warmpath/guards/admission"
 	"warmpath/scheduler/prefix"
 )
 
@@ -25,14 +26,16 @@ func (a Affinity) String() string { return affinityNames[a] }
 
 // A Ticket holds one attempt's place on an endpoint. The caller owns it and must not copy it. Its
 // methods do nothing on the zero value, and may be called from any goroutine once Acquire has returned.
-// FirstToken and Release may place waiting requests, for which they briefly take a mutex.
+// They take no lock: they only signal the queue. Only the first of Release, Fail and Abandon counts.
 type Ticket struct {
 	Endpoint        *Endpoint
 	Index           int // of Endpoint in Request.Candidates
 	Affinity        Affinity
 	PredictedTokens int           // believed cached on Endpoint
 	BestTokens      int           // believed cached on the warmest candidate
-	Queued          time.Duration // spent waiting
+	Queued          time.Duration // spent waiting, also when Acquire returned an error
+	// Trial is set when the request has claimed its endpoint's trial. The caller must end it.
+	Trial bool
 
 	lease        guards.Lease
 	poolLease    guards.Lease
@@ -42,13 +45,24 @@ type Ticket struct {
 }
 
 type placement struct {
-	scheduler    *Scheduler
-	start        prefillStart
-	audience     audience
+	scheduler *Scheduler
+	pool      *pool
+	start     prefillStart
+	shedKey   admission.ShedKey
+	unlimited bool
+
+	// What a failure is priced by.
+	candidates   int
+	expectedStay time.Duration
+
+	// The rest is set only for a request whose prompt the engine computes.
 	promptTokens int
+	prefillTime  time.Duration // estimated
+	silentUntil  time.Duration // when the prefill of a non-streamed request should end
+	opening      bool          // it was counted as a new conversation
 	reuse        prefix.Reuse
-	// The prefill booked for a non-streamed request, and when it should end.
-	silentFor, silentUntil time.Duration
+	undo         *prefix.Undo // pooled; it goes back when the ticket ends
+	version      uint32       // of the text index, once it held the prompt
 }
 
 // FirstToken reports that the engine has finished the prefill. Only the first call counts. It must not
@@ -60,8 +74,9 @@ func (t *Ticket) FirstToken() {
 	e, now := t.Endpoint, t.Endpoint.clock.Now()
 	t.firstTokenAt.CompareAndSwap(0, int64(now))
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
+		e.noteServed(t.version)
 		e.prefill.finished(now, tokens, t.start)
-		e.wakeWaiters()
+		e.signal(changedLoad)
 	}
 }
 
@@ -78,28 +93,108 @@ func (t *Ticket) Usage(promptTokens, cachedTokens int) {
 	e.cache.learn(e.text, t.reuse, cachedTokens*t.promptTokens/promptTokens)
 }
 
-// Release gives up the place. Only the first call counts.
-func (t *Ticket) Release() {
-	if t.lease.Release() == 0 {
+// An ending is how an attempt ended.
+type ending int
+
+const (
+	served ending = iota
+	abandoned
+	failed
+	unsent
+)
+
+// Release gives up the place of an attempt that succeeded.
+func (t *Ticket) Release() { t.end(served) }
+
+// Abandon is Release for a request whose client has gone.
+func (t *Ticket) Abandon() { t.end(abandoned) }
+
+// Fail is Release for an attempt that failed, with any status. The prompt is no longer believed cached
+// there, and the attempt stays in the endpoint's price for as long as a successful one would have.
+func (t *Ticket) Fail() { t.end(failed) }
+
+func (t *Ticket) end(how ending) {
+	if t.lease.Release() == 0 || t.unlimited {
 		return
 	}
-	e, pooled := t.Endpoint, t.poolLease.Release() != 0
-	now := e.clock.Now()
+	e, now := t.Endpoint, t.Endpoint.clock.Now()
+	t.poolLease.Release()
 	if t.silentUntil > now {
-		e.prefill.silentUntil.Add(-int64(min(t.silentFor, t.silentUntil-now)))
-		if e.Inflight() == 0 {
+		e.prefill.silentUntil.Add(-int64(min(t.prefillTime, t.silentUntil-now)))
+		if e.gauge.Load().Requests() == 0 {
 			e.prefill.silentUntil.Store(int64(now))
 		}
 	}
+	switch how {
+	case served:
+		t.learn(now)
+	case abandoned:
+		t.learn(now)
+		t.countAbandoned(now)
+	case failed:
+		t.forget()
+		t.countFailed(now)
+	case unsent:
+		t.forget()
+	}
+	if t.undo != nil {
+		t.scheduler.undos.Put(t.undo)
+	}
+	e.signal(changedLoad)
+	if t.pool.contended() {
+		t.scheduler.wake()
+	}
+}
+
+// learn takes in an attempt that the engine worked on.
+func (t *Ticket) learn(now time.Duration) {
+	e := t.Endpoint
 	stay := int64(now - t.start.at)
 	if mean := e.stay.Load(); mean > 0 {
 		stay = mean + (stay-mean)/meanSamples
 	}
 	e.stay.Store(stay)
+	if t.undo != nil {
+		e.noteServed(t.version)
+		if e.text.Confirm(t.undo) {
+			e.version.Add(1)
+		}
+	}
+}
 
-	if pooled && t.scheduler.Queued() > 0 {
-		t.scheduler.dispatch()
-	} else {
-		e.wakeWaiters()
+// forget takes back what the reservation recorded of the prompt.
+func (t *Ticket) forget() {
+	e := t.Endpoint
+	t.awaitsUsage.Store(false)
+	if t.undo == nil {
+		return
+	}
+	laterServed := int32(e.servedVersion.Load()-t.version) > 0
+	e.text.Forget(t.undo, laterServed)
+	e.version.Add(1)
+	if n := e.openings.Load(); t.opening && n > 0 {
+		e.openings.CompareAndSwap(n, n-1)
+	}
+}
+
+func (t *Ticket) countFailed(now time.Duration) {
+	prefill := t.prefillTime
+	if t.firstTokenAt.Load() != 0 {
+		prefill = 0
+	}
+	t.Endpoint.addFailure(now, prefill, t.expectedStay, t.candidates)
+}
+
+func (t *Ticket) countAbandoned(now time.Duration) {
+	arrived, first := t.start.at-t.Queued, time.Duration(t.firstTokenAt.Load())
+	if now-arrived < admission.MinWait {
+		return
+	}
+	if first == 0 {
+		t.Endpoint.prefill.wasted(now, t.start.tokens)
+	}
+	// A client that has mostly been reading has seen enough, which says nothing of load.
+	if first == 0 || first-arrived > now-first {
+		t.scheduler.patience.Abandoned(t.shedKey, now, now-arrived, false)
 	}
 }

@@ -45,7 +45,7 @@ func TestAgeingStopsOvertaking(t *testing.T) {
 }
 
 func TestHoldIsBoundedAndNeverRefuses(t *testing.T) {
-	for _, opts := range []Options{{MaxHold: 2 * time.Second}, {QueueTimeout: 2 * time.Second}} {
+	for _, opts := range []Options{{MaxHold: 2 * time.Second}, {MaxHold: 2 * time.Second, QueueTimeout: 300 * time.Millisecond}} {
 		opts.QueueSize = 1
 		withFleet(t, 1, opts, func(f *fixture) {
 			f.teach(0, 10_000)
@@ -384,7 +384,7 @@ func TestLimitsHoldUnderContention(t *testing.T) {
 		})
 	}
 	wg.Wait()
-	if pool := s.settings.Load().pools[""].Load(); endpoints[0].gauge.Load()|endpoints[1].gauge.Load()|pool != 0 || s.Queued() != 0 {
+	if pool := s.pools.find("").Load(); endpoints[0].gauge.Load()|endpoints[1].gauge.Load()|pool != 0 || s.Queued() != 0 {
 		t.Error("load is still held")
 	}
 }

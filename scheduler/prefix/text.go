@@ -25,7 +25,9 @@ type TextIndex struct {
 	table    atomic.Pointer[table] // replaced by SetCapacity and Clear
 	capacity atomic.Int64          // tokens; written by SetCapacity
 
-	// Record writes the rest.
+	forgotten atomic.Uint32 // counts calls of Forget
+
+	// Record writes the rest, and Forget and Confirm correct them.
 	epoch     atomic.Uint32
 	oldest    atomic.Uint32 // the greatest age, in epochs, that is still cached
 	newTokens atomic.Int64  // added in this epoch
@@ -135,8 +137,11 @@ type Reuse struct {
 	DepthTokens          int // distinct tokens used since
 }
 
-// Record notes that the engine was sent c, a prompt of promptTokens.
-func (x *TextIndex) Record(c *Chain, promptTokens int) Reuse {
+// Record notes that the engine was sent c, a prompt of promptTokens. It fills in undo, which may be nil.
+func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
+	if undo != nil {
+		*undo = Undo{hashes: undo.hashes[:0], forgotten: x.forgotten.Load()}
+	}
 	if c.Len() == 0 {
 		return Reuse{}
 	}
@@ -159,9 +164,10 @@ func (x *TextIndex) Record(c *Chain, promptTokens int) Reuse {
 			cached = end
 		}
 	}
+	forked := false
 	if cached > 0 {
 		if slot, word := t.find(c.hashes[cached-1]); slot != nil && word&forkMask != forkMask {
-			slot.CompareAndSwap(word, word+oneFork)
+			forked = slot.CompareAndSwap(word, word+oneFork)
 		}
 	}
 	for _, hash := range c.hashes[known:] {
@@ -172,8 +178,13 @@ func (x *TextIndex) Record(c *Chain, promptTokens int) Reuse {
 		slot.Store(hash&^valueMask | uint64(epoch&epochMask))
 	}
 
+	newTokens := promptTokens - c.Tokens(cached, promptTokens)
+	if undo != nil {
+		undo.table, undo.hashes, undo.epoch = t, append(undo.hashes, c.hashes...), epoch
+		undo.cached, undo.forked, undo.tokens, undo.newTokens = cached, forked, promptTokens, newTokens
+	}
 	x.lastUsed[epoch%epochsKept].Add(int64(promptTokens))
-	added := x.newTokens.Add(int64(promptTokens - c.Tokens(cached, promptTokens)))
+	added := x.newTokens.Add(int64(newTokens))
 	if added >= x.capacity.Load()/epochsPerCache && x.newTokens.CompareAndSwap(added, 0) {
 		x.lastUsed[(x.epoch.Load()+1)%epochsKept].Store(0)
 		x.evict(x.epoch.Add(1))

@@ -20,7 +20,7 @@ func small() *TextIndex {
 
 func fill(x *TextIndex, from, to int) {
 	for seed := from; seed < to; seed++ {
-		x.Record(prompt(seed), 1000)
+		x.Record(prompt(seed), 1000, nil)
 	}
 }
 
@@ -31,7 +31,7 @@ func cached(x *TextIndex, seed int) bool {
 
 func TestMatchStopsWherePromptsDiverge(t *testing.T) {
 	x, system := NewTextIndex(1<<20), text(1, 8000)
-	x.Record(chat(system, "one", "answer"), 2000)
+	x.Record(chat(system, "one", "answer"), 2000, nil)
 	shared := chat(system).Len()
 	for want, c := range map[int]*Chain{shared: chat(system, "two"), shared + 2: chat(system, "one", "answer", "next"), 0: chat("x" + system)} {
 		if got := x.Match(c, 3); got != want {
@@ -67,7 +67,7 @@ func TestBlocksAgeAsInAnLRUCache(t *testing.T) {
 func TestRecordReportsHowDeepAnEvictedPromptLay(t *testing.T) {
 	x := small()
 	fill(x, 0, 150)
-	if reuse := x.Record(prompt(0), 1000); reuse.FromTokens != 0 || reuse.ToTokens != 1000 || reuse.DepthTokens/1000 != 149 {
+	if reuse := x.Record(prompt(0), 1000, nil); reuse.FromTokens != 0 || reuse.ToTokens != 1000 || reuse.DepthTokens/1000 != 149 {
 		t.Errorf("%+v, want all 1000 tokens at a depth of 149,000", reuse)
 	}
 }
@@ -85,7 +85,7 @@ func TestForksMarkWherePromptsPart(t *testing.T) {
 	x := NewTextIndex(1 << 20)
 	for i, question := range []string{"a", "b", "c", "d", "e"} {
 		c := chat("system", question)
-		if x.Record(c, 100); x.Forks(c, 1) != min(i, 3) || x.Forks(c, 2) != 0 {
+		if x.Record(c, 100, nil); x.Forks(c, 1) != min(i, 3) || x.Forks(c, 2) != 0 {
 			t.Errorf("after %d prompts: %d and %d forks", i+1, x.Forks(c, 1), x.Forks(c, 2))
 		}
 	}
@@ -100,7 +100,7 @@ func TestMemoryIsFlatAfterAMillionPrompts(t *testing.T) {
 			seed++
 			b.Reset()
 			_, _ = b.Write(binary.LittleEndian.AppendUint64(b.buf[:0], seed))
-			x.Record(b.Chain(), 64)
+			x.Record(b.Chain(), 64, nil)
 		}
 	})
 	if allocations > 0 || x.MemoryBytes() != 512<<10 || x.Match(b.Chain(), 0) != 1 {
