@@ -98,7 +98,8 @@ func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
 	}
 }
 
-func TestExamplesLoad(t *testing.T) {
+// exampleFolder holds the secrets and certificates that the examples name.
+func exampleFolder(t *testing.T) string {
 	dir := t.TempDir()
 	server := httptest.NewTLSServer(nil)
 	server.Close()
@@ -113,6 +114,11 @@ func TestExamplesLoad(t *testing.T) {
 	} {
 		write(t, dir, name, content)
 	}
+	return dir
+}
+
+func TestExamplesLoad(t *testing.T) {
+	dir := exampleFolder(t)
 	examples, _ := filepath.Glob(docs + "examples/*.yaml")
 	if len(examples) == 0 {
 		t.Fatal("no examples")

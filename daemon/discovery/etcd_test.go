@@ -7,15 +7,18 @@ import (
 	"crypto/x509"
 	"encoding/pem"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"net/http/httptest"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
 	"time"
 
+	"go.etcd.io/etcd/api/v3/mvccpb"
 	clientv3 "go.etcd.io/etcd/client/v3"
 
 	"warmpath/daemon/discovery/etcdtest"
@@ -62,6 +65,39 @@ func TestEtcdSharesEndpointsAndDrains(t *testing.T) {
 	b.awaitFleet("c:1, drained a:1")
 	if err := b.Undrain(t.Context(), url); err != nil || b.fleet() != "c:1" {
 		t.Fatalf("after Undrain returned %v the fleet is %q", err, b.fleet())
+	}
+}
+
+// Balancers of release c948fc8 may share the prefix, and must understand these keys.
+func TestEtcdKeysAreWrittenAsReleased(t *testing.T) {
+	t.Parallel()
+	server := etcdtest.Start(t)
+	n := startNode(t, "", viaEtcd(server, Endpoint{URL: "a:1", Pool: "long", Role: "prefill"}))
+	n.awaitFleet("a:1 pool=long role=prefill")
+	n.inflight.Store(&map[string]int{"http://a:1": 2})
+	if err := n.Drain(t.Context(), "http://a:1"); err != nil {
+		t.Fatal(err)
+	}
+	client := server.Client()
+	var pairs []*mvccpb.KeyValue
+	n.await("the drain's progress", func() bool {
+		response, err := client.Get(t.Context(), "/", clientv3.WithPrefix())
+		if err != nil {
+			t.Fatal(err)
+		}
+		pairs = response.Kvs
+		return string(pairs[0].Value) != "{}"
+	})
+	var got string
+	for _, pair := range pairs {
+		got += fmt.Sprintf("%s %s leased=%t\n", pair.Key, pair.Value, pair.Lease != 0)
+	}
+	want := fmt.Sprintf(`^/warmpath/v1/balancers/\S+ {"drains":{"http://a:1":{"revision":%d,"inflight":2}}} leased=true
+/warmpath/v1/drains/http://a:1 \S+ leased=false
+/warmpath/v1/endpoints/http://a:1 http://a:1 pool=long role=prefill leased=true
+$`, pairs[1].CreateRevision)
+	if !regexp.MustCompile(want).MatchString(got) {
+		t.Errorf("etcd holds\n%s", got)
 	}
 }
 

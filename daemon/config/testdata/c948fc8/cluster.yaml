@@ -1,0 +1,24 @@
+# The file of one node among many. Each registers its own engines and routes to everyone's,
+# and "warmpath drain" on any of them drains on all.
+
+listen: 0.0.0.0:8080
+
+discovery:
+  etcd:
+    endpoints:
+      - http://etcd1.example.internal:2379
+      - http://etcd2.example.internal:2379
+      - http://etcd3.example.internal:2379
+    register:
+      - url: http://gpu1.example.internal:8000
+
+# The star stands for each engine's own host.
+endpoint_defaults:
+  kv_events: tcp://*:5557
+
+tokenizer:
+  asset_roots: [/srv/warmpath/assets]
+
+log:
+  format: json
+  access_file: /var/log/warmpath/access.log
