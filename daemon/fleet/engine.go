@@ -69,11 +69,9 @@ type engine struct {
 	mounted     map[string]bool
 	routesKnown bool
 	// scrape is the last good one, and scraped its time, which is zero if a later one failed.
-	scrape  *probe.Scrape
-	scraped time.Time
-	// lastUsed is when the engine was last seen to work, for anyone. requests is this balancer's total then.
-	lastUsed   time.Time
-	requests   uint64
+	scrape     *probe.Scrape
+	scraped    time.Time
+	usage      usage
 	agreements map[string]agreement
 	eventHosts kvevents.Hosts
 }

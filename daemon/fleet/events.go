@@ -85,8 +85,8 @@ func (r *rank) claimEvents() {
 		return
 	}
 	r.events.wanted, r.events.claimedHosts = wanted, e.eventHosts
-	f.touched = append(f.touched, r)
-	f.touched = append(f.touched, f.eventSockets.Set(r, r.eventOptions().Claims(e.eventHosts))...)
+	f.touch(r)
+	f.touch(f.eventSockets.Set(r, r.eventOptions().Claims(e.eventHosts))...)
 }
 
 // eventsProblem says why the wanted events can't be followed, or is empty. Nothing tells whose
@@ -98,17 +98,11 @@ func (r *rank) eventsProblem() string {
 	if err := r.eventOptions().Validate(); err != nil {
 		return err.Error()
 	}
-	rivals := r.engine.fleet.eventSockets.Rivals(r)
-	var first *rank
-	for rival := range rivals {
-		if first == nil || rival.target.ID() < first.target.ID() {
-			first = rival
-		}
-	}
-	if first == nil {
+	rival, address, shared := r.engine.fleet.eventSockets.Rival(r)
+	if !shared {
 		return ""
 	}
-	return fmt.Sprintf("not trusted: %s is also the kv_events address of %s; give each engine and rank ports of its own", rivals[first], first.target.ID())
+	return fmt.Sprintf("not trusted: %s is also the kv_events address of %s; give each engine and rank ports of its own", address, rival.target.ID())
 }
 
 // syncEvents starts, replaces or stops the rank's subscriber.

@@ -41,11 +41,9 @@ func (e *engine) scrapeDue(now time.Time, pause time.Duration) bool {
 		requests += stats.Requests
 		inflight += stats.Inflight
 	}
-	if inflight > 0 || requests != e.requests {
-		e.lastUsed, e.requests = now, requests
-	}
+	e.usage.noteOwn(now, inflight, requests)
 	idlePause := e.probes.IdleMetricsInterval
-	return now.Sub(e.lastUsed) < idleAfter || idlePause <= pause || now.Sub(e.scraped) >= idlePause-pause/2
+	return !e.usage.idle(now) || idlePause <= pause || now.Sub(e.scraped) >= idlePause-pause/2
 }
 
 // readLoad scrapes the engine. When scrapes stop, the scheduler soon goes by its own leases alone.
@@ -64,9 +62,7 @@ func (e *engine) readLoad(in probeInput) {
 		}
 		previous := e.scrape
 		e.scrape, e.scraped = scrape, time.Now()
-		if showsWork(scrape, previous) {
-			e.lastUsed = e.scraped
-		}
+		e.usage.noteScrape(e.scraped, scrape, previous)
 		switch {
 		case previous == nil:
 		case scrape.RestartedSince(previous):
@@ -81,8 +77,26 @@ func (e *engine) readLoad(in probeInput) {
 	})
 }
 
-// showsWork reports whether the engine has requests, or has had any since the previous scrape, which may be nil.
-func showsWork(scrape, previous *probe.Scrape) bool {
-	return previous != nil && scrape.Tokens != previous.Tokens ||
-		slices.ContainsFunc(scrape.Ranks, func(r probe.Rank) bool { return r.Running+r.Waiting > 0 })
+// usage tells whether anyone uses an engine. The zero value is idle.
+type usage struct {
+	lastUsed time.Time
+	// requests is this balancer's total when it was last noted.
+	requests uint64
 }
+
+// noteOwn takes this balancer's open and total requests. The total shows those that came and went between calls.
+func (u *usage) noteOwn(now time.Time, inflight int, requests uint64) {
+	if inflight > 0 || requests != u.requests {
+		u.lastUsed, u.requests = now, requests
+	}
+}
+
+// noteScrape takes the engine's account of all its clients. previous may be nil.
+func (u *usage) noteScrape(now time.Time, scrape, previous *probe.Scrape) {
+	loaded := slices.ContainsFunc(scrape.Ranks, func(r probe.Rank) bool { return r.Running+r.Waiting > 0 })
+	if loaded || previous != nil && scrape.Tokens != previous.Tokens {
+		u.lastUsed = now
+	}
+}
+
+func (u *usage) idle(now time.Time) bool { return now.Sub(u.lastUsed) >= idleAfter }

@@ -38,7 +38,17 @@ func (e *engine) refresh() {
 		}
 	}
 	e.summary = now
-	e.fleet.touched = append(e.fleet.touched, e.ranks...)
+	e.fleet.touch(e.ranks...)
+}
+
+// touch has the next flush look at these ranks. The caller holds mu.
+func (f *Fleet) touch(ranks ...*rank) {
+	for _, r := range ranks {
+		if !r.touched {
+			r.touched = true
+			f.touched = append(f.touched, r)
+		}
+	}
 }
 
 // describe builds the part of the engine's member that follows its revision and kind. An engine that has
@@ -75,6 +85,7 @@ func (e *engine) describe() proxy.Member {
 func (f *Fleet) flush(publish Publish) {
 	var changed []proxy.Member
 	for _, r := range f.touched {
+		r.touched = false
 		if r.dropped {
 			continue
 		}

@@ -21,7 +21,8 @@ type rank struct {
 	events subscription
 	// published is zero until routing has been told of the rank.
 	published publication
-	dropped   bool
+	// touched is set while Fleet.touched has the rank, and dropped once it has left its engine.
+	touched, dropped bool
 }
 
 // rankNumbers lists the ranks that the engine should have.
@@ -71,7 +72,7 @@ func (e *engine) newRank(number int) *rank {
 	if !e.scraped.IsZero() {
 		r.observe(e.scrape, nil)
 	}
-	e.fleet.touched = append(e.fleet.touched, r)
+	e.fleet.touch(r)
 	return r
 }
 

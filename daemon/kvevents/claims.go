@@ -3,7 +3,6 @@ package kvevents
 import (
 	"context"
 	"errors"
-	"maps"
 	"net"
 	"net/netip"
 	"slices"
@@ -47,8 +46,8 @@ func (o Options) Resolve(ctx context.Context) (Hosts, error) {
 // A Claim is a socket that one subscriber needs for itself. Events don't name their engine, so
 // subscribers that share a socket would each credit their engine with another's cache.
 type Claim struct {
-	// Address is as configured, with the rank added to its port.
-	Address string
+	// address is as configured, with the rank added to its port.
+	address string
 	// socket is the same for every spelling of the address.
 	socket string
 	// scope divides a socket by topic, or a port to listen on by IP address. It covers all that it is a prefix of.
@@ -89,10 +88,10 @@ func (a address) dialClaims(hosts Hosts, topic string) []Claim {
 
 func (a address) listenClaim() Claim {
 	if a.network == "unix" {
-		return Claim{Address: a.String(), socket: a.socketFile()}
+		return Claim{address: a.String(), socket: a.socketFile()}
 	}
 	host, port, _ := net.SplitHostPort(a.target)
-	claim := Claim{Address: a.String(), socket: "listen " + port}
+	claim := Claim{address: a.String(), socket: "listen " + port}
 	if ip, _ := netip.ParseAddr(host); host != "" && !ip.IsUnspecified() {
 		claim.scope = canonicalHost(host) + " "
 	}
@@ -114,45 +113,51 @@ func canonicalHost(host string) string {
 
 // Registry finds the owners whose claims overlap. The zero value is empty. It is not safe for concurrent use.
 type Registry[Owner comparable] struct {
-	claims  map[Owner][]Claim
-	sockets map[string]map[Owner]bool
+	claims map[Owner][]Claim
+	// sockets lists the owners of each socket in the order of their coming.
+	sockets map[string][]Owner
 }
 
-// Set replaces an owner's claims, and returns the other owners whose rivals may have changed.
-func (r *Registry[Owner]) Set(owner Owner, claims []Claim) []Owner {
-	if r.claims == nil {
-		r.claims, r.sockets = map[Owner][]Claim{}, map[string]map[Owner]bool{}
+// Set replaces an owner's claims, and returns the other owners whose rival may have changed, some more than once.
+func (r *Registry[Owner]) Set(owner Owner, claims []Claim) (affected []Owner) {
+	before := r.claims[owner]
+	if slices.Equal(before, claims) {
+		return nil
 	}
-	affected := r.Rivals(owner)
-	for _, c := range r.claims[owner] {
-		delete(r.sockets[c.socket], owner)
+	if r.claims == nil {
+		r.claims, r.sockets = map[Owner][]Claim{}, map[string][]Owner{}
+	}
+	delete(r.claims, owner)
+	for _, c := range before {
+		r.sockets[c.socket] = slices.DeleteFunc(r.sockets[c.socket], func(other Owner) bool { return other == owner })
 		if len(r.sockets[c.socket]) == 0 {
 			delete(r.sockets, c.socket)
 		}
 	}
-	delete(r.claims, owner)
-	for _, c := range claims {
-		if r.sockets[c.socket] == nil {
-			r.sockets[c.socket] = map[Owner]bool{}
-		}
-		r.sockets[c.socket][owner] = true
-		r.claims[owner] = claims
-	}
-	maps.Copy(affected, r.Rivals(owner))
-	return slices.Collect(maps.Keys(affected))
-}
-
-// Rivals maps each other owner that overlaps this one to the first of this one's addresses that it shares.
-func (r *Registry[Owner]) Rivals(owner Owner) map[Owner]string {
-	rivals := map[Owner]string{}
-	for _, c := range slices.Backward(r.claims[owner]) {
-		for other := range r.sockets[c.socket] {
-			if other != owner && slices.ContainsFunc(r.claims[other], c.overlaps) {
-				rivals[other] = c.Address
+	for _, c := range slices.Concat(before, claims) {
+		for _, other := range r.sockets[c.socket] {
+			if slices.ContainsFunc(r.claims[other], c.overlaps) {
+				affected = append(affected, other)
 			}
 		}
 	}
-	return rivals
+	for _, c := range claims {
+		r.sockets[c.socket] = append(r.sockets[c.socket], owner)
+		r.claims[owner] = claims
+	}
+	return affected
+}
+
+// Rival finds another owner that shares a socket with this one, and this one's address for it.
+func (r *Registry[Owner]) Rival(owner Owner) (rival Owner, address string, found bool) {
+	for _, c := range r.claims[owner] {
+		for _, other := range r.sockets[c.socket] {
+			if other != owner && slices.ContainsFunc(r.claims[other], c.overlaps) {
+				return other, c.address, true
+			}
+		}
+	}
+	return rival, "", false
 }
 
 func (c Claim) overlaps(other Claim) bool {

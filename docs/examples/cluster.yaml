@@ -12,7 +12,8 @@ discovery:
     register:
       - url: http://gpu1.example.internal:8000
 
-# The star stands for each engine's own host.
+# The star stands for each engine's own host, so this suits one engine on each. Engines that
+# share a host need ports of their own, under endpoints.
 endpoint_defaults:
   kv_events: tcp://*:5557
 

@@ -8,6 +8,9 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"strconv"
+
+	"github.com/bytedance/sonic"
 )
 
 // Model names become metric labels and keys, so their number and size are bounded.
@@ -38,19 +41,20 @@ type Catalogue struct {
 
 // Models lists the engine's models and adapters.
 func (c *Client) Models(ctx context.Context) (Catalogue, error) {
-	answer, err := c.do(ctx, http.MethodGet, "/v1/models", nil)
+	var catalogue Catalogue
+	var unusable error
+	err := c.call(ctx, http.MethodGet, "/v1/models", nil, func(list []byte, _ http.Header) { catalogue, unusable = parseModels(list) })
 	if err != nil {
 		return Catalogue{}, err
 	}
-	catalogue, err := parseModels(answer)
-	if err != nil {
-		return Catalogue{}, fmt.Errorf("/v1/models: %w: %w", errUnusable, err)
+	if unusable != nil {
+		return Catalogue{}, fmt.Errorf("/v1/models: %w: %w", errUnusable, unusable)
 	}
 	if catalogue.Kind != LlamaCpp {
 		return catalogue, nil
 	}
 	// Its model card gives the context that the model was trained with, not the one being served.
-	answer, err = c.do(ctx, http.MethodGet, "/props", nil)
+	answer, err := c.do(ctx, http.MethodGet, "/props", nil)
 	if err != nil {
 		if Answered(err) {
 			return catalogue, nil
@@ -65,10 +69,8 @@ func (c *Client) Models(ctx context.Context) (Catalogue, error) {
 type count int
 
 func (n *count) UnmarshalJSON(text []byte) error {
-	var value float64
-	if json.Unmarshal(text, &value) == nil {
-		*n = count(toCount(value))
-	}
+	value, _ := strconv.ParseFloat(string(text), 64)
+	*n = count(toCount(value))
 	return nil
 }
 
@@ -89,8 +91,10 @@ func parseModels(answer []byte) (Catalogue, error) {
 			MaxModelLen count  `json:"max_model_len"`
 		} `json:"data"`
 	}
-	if err := json.Unmarshal(answer, &list); err != nil {
-		return Catalogue{}, fmt.Errorf("not a model list: %w", err)
+	// A list of 2,000 adapters is a megabyte. Engines put the time in it, so it is never the same bytes twice.
+	if sonic.ConfigStd.Unmarshal(answer, &list) != nil {
+		// sonic's errors quote the text over several lines.
+		return Catalogue{}, errors.New("not a model list in JSON")
 	}
 	if len(list.Data) > maxModels {
 		return Catalogue{}, fmt.Errorf("lists %d models, over the limit of %d", len(list.Data), maxModels)
