@@ -18,6 +18,8 @@ func BenchmarkEnginesJoin(b *testing.B) { compareJoins(b, joinConfigured, 90, 0)
 
 func BenchmarkDiscoveredEnginesJoin(b *testing.B) { compareJoins(b, joinDiscovered, 90, 0) }
 
+func BenchmarkAddedEnginesJoin(b *testing.B) { compareJoins(b, joinAdded, 90, 0) }
+
 func BenchmarkAdaptersJoin(b *testing.B) { compareJoins(b, joinConfigured, 5, 2000) }
 
 // A join brings the mocks into a daemon's fleet, and returns the daemon with its CPU time from before they came.
@@ -70,6 +72,20 @@ func joinDiscovered(b *testing.B, mocks []*mock) (*balancer, time.Duration) {
 		time.Sleep(rampTime / steps)
 		for _, m := range batch {
 			m.start(b)
+		}
+	}
+	return d, before
+}
+
+// joinAdded starts engines one after another, and adds each through the admin API.
+func joinAdded(b *testing.B, mocks []*mock) (*balancer, time.Duration) {
+	d := startBalancer(b, "", nil)
+	before, start := d.cpu(), time.Now()
+	for i, m := range mocks {
+		time.Sleep(time.Until(start.Add(rampTime * time.Duration(i+1) / time.Duration(len(mocks)))))
+		m.start(b)
+		if answer := d.Do(http.MethodPost, d.AdminURL+"/api/endpoints", fmt.Sprintf(`{"url":%q}`, m.URL)); answer.Status/100 != 2 {
+			b.Fatalf("add %s: %+v", m.URL, answer)
 		}
 	}
 	return d, before
