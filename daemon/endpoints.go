@@ -93,7 +93,7 @@ func (b backend) apply(edit membership.Edit, urls ...string) ([]api.Endpoint, er
 		return nil, admin.Errorf(http.StatusInternalServerError, "not_stored", "nothing was changed, because it could not be stored: %v", err)
 	}
 	b.syncFleet()
-	return b.endpointsAt(urls...), nil
+	return b.endpointsAt(urls...), b.passOnChange()
 }
 
 func (b backend) Endpoints() []api.Endpoint { return b.endpointsAt(b.fleet.URLs()...) }

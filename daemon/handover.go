@@ -26,14 +26,21 @@ const (
 const tokenizerWait = 30 * time.Second
 
 // takeOver imports what a predecessor has learnt, and names what a successor will get.
-func (d *Daemon) takeOver(ctx context.Context, _ *config.Config) error {
+func (d *Daemon) takeOver(ctx context.Context, c *config.Config) error {
 	if d.process.Inherited() {
 		loading, cancel := context.WithTimeout(ctx, tokenizerWait)
 		defer cancel()
 		_ = d.tokens.Wait(loading) // Without them, requests go by text affinity for a while.
 	}
+	if d.predecessorNeedsAsking() {
+		// Probes and tokenizers have taken time, and such a predecessor passes on no change by itself.
+		d.askPredecessor(ctx, c)
+		d.syncFleet()
+	}
 	return d.process.Attach(upgrade.Service{
 		Inflight: d.fleet.Inflight,
+		Limits:   &sharedLimits{daemon: d},
+		Shared:   d.sharedValues(),
 		Parts: []upgrade.Part{
 			// Kept-alive connections bring the old process requests for a little longer.
 			{
@@ -66,8 +73,22 @@ func (d *Daemon) listenAdmin(address string) (*net.TCPListener, error) {
 }
 
 // Upgrade hands the service to a new process of the installed executable, and returns its id.
-// Run then finishes the open requests. After a failure, which is logged, this process serves on.
+// Run, which must be running, then finishes the open requests. After a failure, which is logged, this process serves on.
 func (d *Daemon) Upgrade(ctx context.Context) (pid int, err error) {
+	pid, err = d.replace(ctx)
+	if err != nil {
+		return 0, err
+	}
+	// The next admin request must reach the successor, so this waits until Run has closed the
+	// listener here, which is when SetDeadline starts to fail.
+	for d.adminSocket.SetDeadline(time.Time{}) == nil {
+		time.Sleep(time.Millisecond)
+	}
+	d.tellSuccessor(ctx)
+	return pid, nil
+}
+
+func (d *Daemon) replace(ctx context.Context) (pid int, err error) {
 	d.changing.Lock()
 	defer d.changing.Unlock()
 	if d.retiring() {
@@ -107,11 +128,6 @@ func (d *Daemon) answerUpgrade(r *http.Request) (any, error) {
 	pid, err := d.Upgrade(r.Context())
 	if err != nil {
 		return nil, admin.Errorf(http.StatusConflict, "upgrade_failed", "%v", err)
-	}
-	// The caller's next request must reach the successor, so the answer waits until this
-	// listener is closed, which is when SetDeadline starts to fail.
-	for d.adminSocket.SetDeadline(time.Time{}) == nil && r.Context().Err() == nil {
-		time.Sleep(time.Millisecond)
 	}
 	return api.Upgraded{PID: pid, PreviousPID: os.Getpid()}, nil
 }

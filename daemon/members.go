@@ -31,6 +31,9 @@ func (d *Daemon) openFleet(ctx context.Context, c *config.Config) (err error) {
 		return err
 	}
 	d.undo = append(d.undo, d.discovery.Close)
+	if err := d.inheritState(ctx, c); err != nil {
+		return err
+	}
 	wait := firstVerdictWait
 	if d.process.Inherited() {
 		// The predecessor serves meanwhile, so there is time to hear from every engine.

@@ -99,3 +99,12 @@ func (s *Scheduler) PoolDemand() map[string]int {
 	}
 	return demand
 }
+
+// PoolInflight is the number of requests in flight, for every pool.
+func (s *Scheduler) PoolInflight() map[string]int {
+	inflight := map[string]int{}
+	for name, p := range s.pools.all() {
+		inflight[name] = p.Load().Requests()
+	}
+	return inflight
+}

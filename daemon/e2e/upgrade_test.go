@@ -30,6 +30,37 @@ func drainAllBut(t *testing.T, b *balancer, fleet hosts, keep int) {
 	}
 }
 
+// seedConversations forces each conversation onto an engine, so that hashing alone would not find it
+// again. hitRate takes another turn in each, and gives the percentage of prompt tokens that were cached.
+func seedConversations(t *testing.T, b *balancer, fleet hosts) (hitRate func() float64) {
+	client, random := load.NewClient(), rand.New(rand.NewPCG(1, 2))
+	t.Cleanup(client.CloseIdleConnections)
+	var chats []*load.Chat
+	for i := range fleet {
+		drainAllBut(t, b, fleet, i)
+		for range 16 {
+			chats = append(chats, &load.Chat{})
+			nextTurn(t, client, b, chats[len(chats)-1], load.Prose(random, 16<<10))
+		}
+	}
+	drainAllBut(t, b, fleet, -1)
+	return func() float64 {
+		var cached, prompt int
+		for _, chat := range chats {
+			sample := nextTurn(t, client, b, chat, "Go on.")
+			cached, prompt = cached+sample.CachedTokens, prompt+sample.PromptTokens
+		}
+		return 100 * float64(cached) / float64(prompt)
+	}
+}
+
+func inflightElsewhere(b *balancer) (requests int) {
+	for _, e := range b.Status().Endpoints {
+		requests += e.InflightElsewhere
+	}
+	return requests
+}
+
 func TestUpgradeUnderAThousandStreams(t *testing.T) {
 	for _, fastPath := range []string{"auto", "off"} {
 		t.Run("fast_path="+fastPath, func(t *testing.T) { upgradeUnderStreams(t, fastPath, 1000) })
@@ -40,27 +71,7 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 	fleet, release := startHosts(t, 4)
 	b := install(t, fleet.config()+"fast_path: "+fastPath)
 	b.WaitStates(fleet.states())
-
-	// Each conversation is forced onto an engine, so that hashing alone would not find it again.
-	client, random := load.NewClient(), rand.New(rand.NewPCG(1, 2))
-	defer client.CloseIdleConnections()
-	var chats []*load.Chat
-	for i := range fleet {
-		drainAllBut(t, b, fleet, i)
-		for range 16 {
-			chats = append(chats, &load.Chat{})
-			nextTurn(t, client, b, chats[len(chats)-1], load.Prose(random, 16<<10))
-		}
-	}
-	drainAllBut(t, b, fleet, -1)
-	hitRate := func() float64 {
-		var cached, prompt int
-		for _, chat := range chats {
-			sample := nextTurn(t, client, b, chat, "Go on.")
-			cached, prompt = cached+sample.CachedTokens, prompt+sample.PromptTokens
-		}
-		return 100 * float64(cached) / float64(prompt)
-	}
+	hitRate := seedConversations(t, b, fleet)
 
 	finishStreams := openStreams(t, b, streams)
 	arrivals := startTraffic(t, b)
@@ -75,13 +86,7 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 	if now := b.Status(); now.PID == old.PID || now.FastPath != old.FastPath || !daemontest.Running(old.PID) {
 		t.Errorf("process %d with %+v was replaced by %d with %+v", old.PID, old.FastPath, now.PID, now.FastPath)
 	}
-	eventually(t, "the successor to count its predecessor's streams", func() bool {
-		elsewhere := 0
-		for _, e := range b.Status().Endpoints {
-			elsewhere += e.InflightElsewhere
-		}
-		return elsewhere == streams
-	})
+	eventually(t, "the successor to count its predecessor's streams", func() bool { return inflightElsewhere(b) == streams })
 
 	_, finishDrain := startDrain(t, b, fleet[0].URL, "streams open in other processes")
 	release()

@@ -3,6 +3,7 @@ package upgrade
 import (
 	"bytes"
 	"encoding/binary"
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -21,13 +22,20 @@ const (
 	kindHello    = 'H' // old: the protocol's version
 	kindFile     = 'F' // old: one descriptor of a named group
 	kindEnd      = 'E' // old: no more files, or no more parts
+	kindShared   = 'S' // either: one shared value, with the files and whenever it has changed
 	kindWant     = 'W' // new: send the parts now
 	kindPart     = 'P' // old: one part, before the commit or after
 	kindReady    = 'R' // new: about to accept
 	kindFailed   = 'X' // new: why it gives up
 	kindCommit   = 'C' // old: the service is yours
 	kindInflight = 'I' // old: its open requests by URL, as JSON
+	kindClaim    = 'L' // old: the places that it needs under each limit, before the commit and after
+	kindGrant    = 'G' // new: those that it may use. An empty one, before kindReady, offers to answer.
+	kindSync     = 'Y' // old: say when all before this has been applied; new: it has
 )
+
+// placesVersion is that of claims and grants, which are JSON objects from a limit's name to a number of places.
+const placesVersion = 1
 
 const (
 	headerBytes  = 10 // kind (1), name length (1), version (4), data length (4), big-endian
@@ -40,6 +48,29 @@ type frame struct {
 	version uint32
 	data    []byte
 	file    *os.File
+}
+
+func placesFrame(kind byte, places map[string]int) frame {
+	data, _ := json.Marshal(places) // Strings and numbers always encode.
+	return frame{kind: kind, version: placesVersion, data: data}
+}
+
+// places reads a claim or a grant. It is nil for one that this version can't read.
+func (f frame) places() map[string]int {
+	var places map[string]int
+	if f.version != placesVersion || json.Unmarshal(f.data, &places) != nil {
+		return nil
+	}
+	return places
+}
+
+func writeFrames(conn *net.UnixConn, frames []frame) error {
+	for _, f := range frames {
+		if err := writeFrame(conn, f); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func writeFrame(conn *net.UnixConn, f frame) error {

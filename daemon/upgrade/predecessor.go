@@ -3,7 +3,6 @@ package upgrade
 import (
 	"cmp"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,18 +12,9 @@ import (
 	"os/exec"
 	"slices"
 	"strings"
-	"sync"
 	"syscall"
-	"time"
 
-	"github.com/zeebo/xxh3"
 	"golang.org/x/sys/unix"
-)
-
-const (
-	reportInterval = 50 * time.Millisecond
-	// reportTimeout keeps a successor that has stopped reading from holding this process.
-	reportTimeout = 30 * time.Second
 )
 
 // ErrBusy refuses an upgrade while the process is starting, upgrading or already replaced.
@@ -56,12 +46,13 @@ func (p *Process) Upgrade(ctx context.Context, files map[string][]*os.File) (pid
 	ctx, cancel := context.WithTimeoutCause(ctx, p.opts.Timeout, fmt.Errorf("it was not ready within %s", p.opts.Timeout))
 	defer cancel()
 	disarm := context.AfterFunc(ctx, func() { conn.Close() })
-	err = p.handOver(conn, files)
+	s := &successor{conn: conn, sent: exports{}, synced: make(chan struct{}, 1)}
+	err = p.handOver(s, files)
 	if !disarm() {
 		err = context.Cause(ctx)
 	}
 	if err == nil {
-		err = p.commit(conn, child.Process.Pid)
+		err = p.commit(s, child.Process.Pid)
 	}
 	if err != nil {
 		conn.Close()
@@ -70,11 +61,6 @@ func (p *Process) Upgrade(ctx context.Context, files map[string][]*os.File) (pid
 		return 0, fmt.Errorf("the new process failed, and the old one serves on: %w", err)
 	}
 	go func() { _ = child.Wait() }()
-
-	stop := make(chan struct{})
-	var reporting sync.WaitGroup
-	reporting.Go(func() { p.report(conn, stop) })
-	p.retire = sync.OnceFunc(func() { close(stop); reporting.Wait() })
 	return child.Process.Pid, nil
 }
 
@@ -105,12 +91,16 @@ func (p *Process) spawn() (*exec.Cmd, *net.UnixConn, error) {
 }
 
 // handOver returns nil once the successor is ready.
-func (p *Process) handOver(conn *net.UnixConn, files map[string][]*os.File) error {
+func (p *Process) handOver(s *successor, files map[string][]*os.File) error {
+	conn := s.conn
 	frames := []frame{{kind: kindHello, version: protocolVersion}}
 	for name, group := range files {
 		for _, file := range group {
 			frames = append(frames, frame{kind: kindFile, name: name, file: file})
 		}
+	}
+	for _, value := range p.service.Shared {
+		frames = append(frames, value.export())
 	}
 	// After a failed write the read still comes: the successor may have said why it left.
 	sendErr := send(conn, frames)
@@ -126,6 +116,8 @@ func (p *Process) handOver(conn *net.UnixConn, files map[string][]*os.File) erro
 			return err
 		case f.kind == kindFailed:
 			return errors.New(string(f.data))
+		case f.kind == kindGrant:
+			s.answers = f.version == placesVersion
 		case f.kind == kindReady:
 			return sendErr
 		case f.kind == kindWant:
@@ -139,75 +131,27 @@ func (p *Process) handOver(conn *net.UnixConn, files map[string][]*os.File) erro
 }
 
 func send(conn *net.UnixConn, frames []frame) error {
-	for _, f := range append(frames, frame{kind: kindEnd}) {
-		if err := writeFrame(conn, f); err != nil {
-			return err
-		}
-	}
-	return nil
+	return writeFrames(conn, append(frames, frame{kind: kindEnd}))
 }
 
 // commit tells the successor first. Were systemd told first and the successor then found dead,
 // this process would have no right left to take the service back.
-func (p *Process) commit(conn *net.UnixConn, pid int) error {
-	if err := writeFrame(conn, frame{kind: kindCommit}); err != nil {
+func (p *Process) commit(s *successor, pid int) error {
+	// Each change to a shared value is either in these frames, or finds the successor in its Sync.
+	p.syncing.Lock()
+	defer p.syncing.Unlock()
+	frames := append(s.sent.changed(p.service.Shared), p.inflight())
+	frames = append(frames, p.claims(s)...)
+	if err := s.write(append(frames, frame{kind: kindCommit})...); err != nil {
+		p.ledger.accept(nil)
 		return err
 	}
+	s.received = maps.Clone(s.sent)
+	p.successor, p.retire = s, p.startRetiring(s)
 	p.notifier.handOver(pid)
 	return nil
 }
 
 func (part Part) export() frame {
 	return frame{kind: kindPart, name: part.Name, version: part.Version, data: part.Export()}
-}
-
-// inflight includes earlier processes' requests, which this one alone hears of.
-func (p *Process) inflight() frame {
-	counts := map[string]int{}
-	if earlier := p.elsewhere.Load(); earlier != nil {
-		maps.Copy(counts, *earlier)
-	}
-	if p.service.Inflight != nil {
-		for url, n := range p.service.Inflight() {
-			counts[url] += n
-		}
-	}
-	data, _ := json.Marshal(counts)
-	return frame{kind: kindInflight, data: data}
-}
-
-// report keeps the successor current while this process finishes its requests, and once more after stop.
-func (p *Process) report(conn *net.UnixConn, stop <-chan struct{}) {
-	defer conn.Close()
-	committed := time.Now()
-	exported, digests := map[string]time.Time{}, map[string]uint64{}
-	for last := false; ; {
-		frames := []frame{p.inflight()}
-		for _, part := range p.service.Parts {
-			live := part.Resend > 0 && (part.ResendFor == 0 || time.Since(committed) < part.ResendFor)
-			if live && (last || time.Since(exported[part.Name]) >= part.Resend) {
-				frames, exported[part.Name] = append(frames, part.export()), time.Now()
-			}
-		}
-		for _, f := range frames {
-			digest := xxh3.Hash(f.data)
-			if digest == digests[f.name] {
-				continue
-			}
-			digests[f.name] = digest
-			_ = conn.SetWriteDeadline(time.Now().Add(reportTimeout))
-			if err := writeFrame(conn, f); err != nil {
-				p.opts.Logger.Warn("the new process no longer takes this one's reports", "cause", err)
-				return
-			}
-		}
-		if last {
-			return
-		}
-		select {
-		case <-stop:
-			last = true
-		case <-time.After(reportInterval):
-		}
-	}
 }

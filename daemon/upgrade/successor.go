@@ -3,9 +3,11 @@ package upgrade
 import (
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"slices"
 	"strconv"
+	"strings"
 
 	"golang.org/x/sys/unix"
 )
@@ -51,20 +53,46 @@ func (p *Process) Files(name string) []*os.File {
 	return files
 }
 
+// LentAddress is where the first socket listens whose name has the prefix, or nil. Call it before Files.
+func (p *Process) LentAddress(prefix string) net.Addr {
+	for name, files := range p.files {
+		if !strings.HasPrefix(name, prefix) {
+			continue
+		}
+		if listener, err := net.FileListener(files[0]); err == nil {
+			defer listener.Close()
+			return listener.Addr()
+		}
+	}
+	return nil
+}
+
+// InheritedValue returns the predecessor's export of a Shared, or nil if it gave none of that version.
+// Call it before Attach.
+func (p *Process) InheritedValue(name string, version uint32) []byte {
+	if f := p.received[name]; f.version == version {
+		return f.data
+	}
+	return nil
+}
+
 // Attach names what this process will hand over, and imports the same from the predecessor.
 // Call it as late as possible: the predecessor is still learning.
 func (p *Process) Attach(service Service) error {
 	p.service = service
+	if service.Limits != nil {
+		p.ledger.limits = service.Limits
+	}
 	if !p.Inherited() {
 		return nil
 	}
-	return p.ask(kindWant, kindEnd)
+	return p.ask(kindEnd, frame{kind: kindWant})
 }
 
 // Ready makes this process the service. The caller must start accepting when it returns nil, and not before.
 func (p *Process) Ready() error {
 	if p.Inherited() {
-		if err := p.ask(kindReady, kindCommit); err != nil {
+		if err := p.ask(kindCommit, placesFrame(kindGrant, nil), frame{kind: kindReady}); err != nil {
 			return err
 		}
 		for name := range p.files {
@@ -78,8 +106,9 @@ func (p *Process) Ready() error {
 	return nil
 }
 
-func (p *Process) ask(question, last byte) error {
-	err := writeFrame(p.predecessor, frame{kind: question})
+// ask sends the question, and handles frames until one of the kind last.
+func (p *Process) ask(last byte, question ...frame) error {
+	err := writeFrames(p.predecessor, question)
 	if err == nil {
 		err = p.receive(last)
 	}
@@ -91,7 +120,14 @@ func (p *Process) ask(question, last byte) error {
 
 // follow takes the predecessor's reports until it exits.
 func (p *Process) follow() {
+	stopTicks := everyTick(func() {
+		if p.ledger.tickPredecessor() {
+			p.opts.Logger.Warn("the previous process is silent; its requests no longer count against max_requests")
+		}
+	})
 	_ = p.receive(0)
+	stopTicks()
+	p.ledger.predecessorGone()
 	p.predecessor.Close()
 	p.elsewhere.Store(nil)
 	p.opts.Logger.Info("the previous process has finished")
@@ -117,10 +153,22 @@ func (p *Process) receive(last byte) error {
 			var counts map[string]int
 			if json.Unmarshal(f.data, &counts) == nil {
 				p.elsewhere.Store(&counts)
+				p.ledger.estimate(counts)
 			}
+		case kindShared:
+			p.received.merge(f, p.service.Shared, p.opts.Logger)
+		case kindClaim:
+			if claim := f.places(); claim != nil {
+				p.answer(append(p.sent.changed(p.service.Shared), placesFrame(kindGrant, p.ledger.grant(claim)))...)
+			}
+		case kindSync:
+			p.answer(f)
 		}
 	}
 }
+
+// answer ignores a failure: the predecessor has exited, and its last reports are still to be read.
+func (p *Process) answer(frames ...frame) { _ = writeFrames(p.predecessor, frames) }
 
 func (p *Process) importPart(f frame) error {
 	i := slices.IndexFunc(p.service.Parts, func(part Part) bool { return part.Name == f.name && part.Version == f.version })

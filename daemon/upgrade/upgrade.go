@@ -3,6 +3,8 @@
 // The old process starts the executable anew and lends it the listening sockets. The successor
 // prepares, asks for the parts held in memory, and says that it is ready. Only then does the old
 // process commit; until then the successor accepts nothing, so its failure costs no request.
+// While the old process finishes its requests, the two divide the limits between them (ledger.go)
+// and pass on each other's changes (shared.go).
 package upgrade
 
 import (
@@ -49,7 +51,10 @@ type Part struct {
 
 // Service is what a Process needs of the daemon once that is built.
 type Service struct {
-	Parts []Part
+	Parts  []Part
+	Shared []Shared
+	// Limits may be nil.
+	Limits Limits
 	// Inflight gives this process's open requests by URL.
 	Inflight func() map[string]int
 }
@@ -60,15 +65,22 @@ type Process struct {
 	opts     Options
 	notifier *notifier
 	service  Service // set by Attach
+	ledger   ledger
 
 	predecessor *net.UnixConn // nil after a cold start
 	files       map[string][]*os.File
 	ready       atomic.Bool                    // set by Ready
 	elsewhere   atomic.Pointer[map[string]int] // written by follow
 	following   sync.WaitGroup
+	// received and sent are the shared values that came from the predecessor and went to it. They belong to receive.
+	received, sent exports
 
 	upgrading sync.Mutex
 	retire    func() // ends the reports to the successor; set by Upgrade, under upgrading
+
+	// syncing orders the commit and the calls of Sync, and guards successor.
+	syncing   sync.Mutex
+	successor *successor
 
 	succeeded, failed *metrics.Counter
 }
@@ -91,6 +103,9 @@ func New(opts Options) (*Process, error) {
 		opts:      opts,
 		notifier:  &notifier{logger: opts.Logger},
 		files:     map[string][]*os.File{},
+		received:  exports{},
+		sent:      exports{},
+		ledger:    ledger{limits: noLimits{}},
 		succeeded: opts.Metrics.GetOrCreateCounter(`warmpath_upgrades_total{outcome="succeeded"}`),
 		failed:    opts.Metrics.GetOrCreateCounter(`warmpath_upgrades_total{outcome="failed"}`),
 	}

@@ -62,7 +62,7 @@ func toy(dir string) (err error) {
 	if behaviour == "new format" {
 		part.Version++
 	}
-	if err := p.Attach(Service{[]Part{part}, func() map[string]int { return map[string]int{"e": int(open.Load())} }}); err != nil {
+	if err := p.Attach(Service{Parts: []Part{part}, Inflight: func() map[string]int { return map[string]int{"e": int(open.Load())} }}); err != nil {
 		return err
 	}
 	switch behaviour {

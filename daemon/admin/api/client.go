@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"crypto/tls"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -49,6 +50,13 @@ func NewClient(address, token string) (*Client, error) {
 func (c *Client) WithHeader(header http.Header) *Client {
 	with := *c
 	with.header = header
+	return &with
+}
+
+// WithTLS returns a client that connects with the given settings.
+func (c *Client) WithTLS(config *tls.Config) *Client {
+	with := *c
+	with.http = &http.Client{Transport: &http.Transport{DisableKeepAlives: true, TLSClientConfig: config}, Timeout: callTimeout}
 	return &with
 }
 
