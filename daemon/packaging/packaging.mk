@@ -3,7 +3,11 @@
 PREFIX ?= /usr/local
 OPS_TESTS := ./daemon/discovery ./daemon/monitoring ./daemon/packaging ./daemon/statuspage
 
-.PHONY: install deb test-ops test-vm
+# The last release, which this build must be able to replace and to be replaced by.
+RELEASED_COMMIT := c948fc89f6de6c5af238ba2a10d14b2d06428061
+RELEASED := $(CACHE)/released/warmpath-$(RELEASED_COMMIT)
+
+.PHONY: install deb test-ops test-upgrade test-vm
 
 # Under sudo, root has neither the toolchain nor its caches, so what `make build` made is installed as it is.
 install: $(if $(and $(SUDO_USER),$(wildcard bin/warmpath)),,build)
@@ -24,6 +28,12 @@ test-ops: toolchain native
 	@$(call need,fish,apt install fish)
 	$(GO) test -race -tags ops -timeout 20m $(OPS_TESTS)
 	$(GO) test -race -tags ops -run '^TestThreeBalancersShareOneFleet$$' ./daemon/e2e
+
+test-upgrade: toolchain native $(RELEASED)
+	WARMPATH_RELEASED='$(RELEASED)' $(GO) test -race -tags ops -run '^TestRelease' ./daemon/e2e
+
+$(RELEASED): | rust-toolchain
+	GO='$(GO)' CARGO='$(CARGO)' CACHE='$(CACHE)' sh daemon/packaging/released.sh $(RELEASED_COMMIT) '$@'
 
 test-vm: deb
 	@$(call need,qemu-system-x86_64,apt install qemu-system-x86)
