@@ -69,16 +69,19 @@ func TestFastPathTakesNoLockAndDoesNotAllocate(t *testing.T) {
 	defer s.room.mu.Unlock()
 	var ticket Ticket
 	// Under the race detector sync.Pool drops a random quarter of what it is given. Refilling it with
-	// a pick that has been used before keeps those losses out of the count.
-	spare, refills := s.picks.Get(), 0
-	s.picks = sync.Pool{New: func() any { refills++; return spare }}
+	// a value that has been used before keeps those losses out of the count.
+	var refills [2]int
+	for i, pool := range []*sync.Pool{&s.picks, &s.undos} {
+		spare := pool.Get()
+		*pool = sync.Pool{New: func() any { refills[i]++; return spare }}
+	}
 	for _, req := range requests {
 		if allocations := testing.AllocsPerRun(20, func() { cycle(s, req, &ticket) }); allocations != 0 {
 			t.Fatalf("a pick allocates %v times", allocations)
 		}
 	}
-	if refills >= 20*len(requests) {
-		t.Error("picks are not given back to their pool")
+	if max(refills[0], refills[1]) >= 20*len(requests) {
+		t.Errorf("pooled values are not given back: %v refills", refills)
 	}
 }
 

@@ -186,13 +186,6 @@ func (e *Endpoint) signal(change uint32) {
 	}
 }
 
-// noteServed records that the engine has computed the prompt that made the given version of text.
-func (e *Endpoint) noteServed(version uint32) {
-	if int32(version-e.servedVersion.Load()) > 0 {
-		e.servedVersion.Store(version)
-	}
-}
-
 // ScrapedLoad is an engine's own account of its load, from every client.
 type ScrapedLoad struct {
 	Running        int

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"math"
 	"sync/atomic"
 	"time"
@@ -16,9 +17,11 @@ const (
 	failureStays = 4
 	// maxFailedBacklog bounds the prefill time that failed attempts are priced at.
 	maxFailedBacklog = 30 * time.Second
-	// After a failure an endpoint loses near-ties for tieRounds placements per candidate. They are
-	// counted rather than timed, so that it holds at any request rate.
+	// A failure is recent for tieRounds placements per candidate. They are counted rather than timed,
+	// so that it holds at any request rate, and in an overload that the mean stay has yet to show.
 	tieRounds = 2
+	// recentWeight is how little the load of an endpoint with a recent failure says about the fleet's.
+	recentWeight = 0.01
 )
 
 // failedLoad is the load that an endpoint would have if its failed attempts had succeeded. Without
@@ -27,7 +30,8 @@ type failedLoad struct {
 	at           time.Duration // of the last failure
 	requests     float64       // at that time; it decays over the mean stay
 	prefillUntil time.Duration
-	tiesToLose   atomic.Int32 // counted down by placements on other endpoints
+	tiesToLose   atomic.Int32 // counted down by the placements that it was a candidate for
+	servedSince  atomic.Bool  // the endpoint has served a request since
 }
 
 func (f *failedLoad) requestsAt(now, stay time.Duration) float64 {
@@ -59,42 +63,67 @@ type penalty struct {
 	ties     int32   // placements for which it still loses near-ties
 }
 
-// surveyFailures sets the candidates' penalties. A penalty raises a candidate only to the load of
-// those that aren't failing, and by one request more. So a client whose requests fail everywhere
-// neither pushes conversations off their engines nor hides an overloaded one.
-func (p *pick) surveyFailures(now time.Duration, planned bool) {
-	if stay := p.meanStay(); stay > 0 {
-		p.stay = stay
+// weight is the candidate's part in the mean load that caps the others' penalties.
+func (y *penalty) weight() float64 {
+	if y.ties > 0 {
+		return recentWeight / (1 + y.requests)
 	}
+	return 1 / (1 + y.requests)
+}
+
+// surveyFailures sets the candidates' penalties. A penalty raises a candidate at most to the mean load
+// of the others, and by one request more, so a flood of bad requests pushes no conversation off its
+// engine. A recent failure raises it all the way to that mean.
+func (p *pick) surveyFailures(now time.Duration, planned bool) {
+	p.stay = cmp.Or(p.meanStay(), defaultStay)
 	var weights, batch, backlog float64
 	for _, c := range p.usable {
-		if f := c.failed; f != nil {
-			c.penalty.ties = max(f.tiesToLose.Load(), 0)
-			switch {
-			case now-f.at < failureStays*p.stay:
-				c.penalty.requests = f.requestsAt(now, p.stay)
-				c.penalty.seconds = seconds(max(f.prefillUntil-now, 0))
-			case c.penalty.ties == 0:
-				c.endpoint.failed.CompareAndSwap(f, nil)
-			}
+		if c.failed != nil {
+			c.penalty = c.endpoint.uncappedPenalty(c.failed, now, p.stay)
 		}
-		weight := 1 / (1 + c.penalty.requests)
+		weight := c.penalty.weight()
 		weights += weight
 		batch += weight * float64(c.batch())
 		backlog += weight * c.queueSeconds(now, planned)
 	}
 	for _, c := range p.usable {
-		if c.failed != nil {
-			c.penalty.requests = min(c.penalty.requests, max(batch/weights-float64(c.batch()), 0)+1)
-			c.penalty.seconds = min(c.penalty.seconds, max(backlog/weights-c.queueSeconds(now, planned), 0))
+		if c.failed == nil {
+			continue
 		}
+		var batchGap, backlogGap float64
+		if others := weights - c.penalty.weight(); others > 0 {
+			batchGap = max(batch-weights*float64(c.batch()), 0) / others
+			backlogGap = max(backlog-weights*c.queueSeconds(now, planned), 0) / others
+		}
+		y := &c.penalty
+		if y.ties > 0 {
+			y.requests, y.seconds = max(y.requests, batchGap), backlogGap
+		}
+		y.requests, y.seconds = min(y.requests, batchGap+1), min(y.seconds, backlogGap)
 	}
 }
 
-// countLostTies counts a placement against the candidates that have failed recently.
-func (p *pick) countLostTies() {
+// uncappedPenalty is what is left of f. Once nothing is, the endpoint forgets it.
+func (e *Endpoint) uncappedPenalty(f *failedLoad, now, stay time.Duration) penalty {
+	y := penalty{ties: max(f.tiesToLose.Load(), 0)}
+	switch {
+	case now-f.at < failureStays*stay:
+		y.requests, y.seconds = f.requestsAt(now, stay), seconds(max(f.prefillUntil-now, 0))
+	case y.ties == 0 && e.failed.CompareAndSwap(f, nil) && !f.servedSince.Load():
+		e.openings.Store(-1) // it has missed its share of new conversations, so it starts as a newcomer
+	}
+	return y
+}
+
+// ageFailures counts a placement against the candidates' recent failures. One on an endpoint that has
+// served nothing since it failed makes that failure recent again, or a whole queue could go there
+// before the first of them had failed.
+func (p *pick) ageFailures() {
 	for _, c := range p.usable {
-		if c.penalty.ties > 0 {
+		switch {
+		case c == p.chosen && c.failed != nil && !c.failed.servedSince.Load():
+			c.failed.tiesToLose.Store(int32(tieRounds * len(p.usable)))
+		case c.penalty.ties > 0:
 			c.failed.tiesToLose.Add(-1)
 		}
 	}

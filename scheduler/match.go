@@ -31,6 +31,7 @@ func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
 	}
 	// Most endpoints hold the same part of a prompt, so each search starts from the usual answer.
 	var blocks, strides guess
+	lastTokens := 0 // of blocks.last; it saves a division
 	for i, c := range candidates {
 		e, m := c.endpoint, &c.match
 		version := e.version.Load()
@@ -41,7 +42,10 @@ func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
 			p.prefetch(candidates[i:], blocks.usual, strides.usual)
 		}
 		*m = match{version: version, blocks: e.text.Match(p.req.Chain, blocks.usual), matched: true}
-		m.tokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+		if m.blocks != blocks.last {
+			lastTokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+		}
+		m.tokens = lastTokens
 		blocks.add(m.blocks)
 		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && len(p.req.TokenIDs) >= prefix.StrideTokens {
 			strides.add(p.matchTokens(e, m, coverage, strides.usual, now))

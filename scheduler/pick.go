@@ -234,7 +234,7 @@ func (p *pick) rank(c *candidate, cost *Cost) (total float64, tie uint64) {
 	case p.req.DecodeOnly:
 		return cost.Total(), e.lastTurn.Load()
 	default:
-		return cost.Total(), ^prefix.Mix(p.key, e.idHash)
+		return cost.Total(), ^c.hashOrder
 	}
 }
 
@@ -259,8 +259,6 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), unlimited: p.req.Unlimited,
 		candidates: len(p.usable), expectedStay: p.stay,
 	}
-	t.firstTokenAt.Store(0)
-	t.awaitsUsage.Store(p.prefills())
 	if p.req.Unlimited {
 		return true
 	}
@@ -271,7 +269,7 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 		e.lastTurn.Store(s.turns.Add(1))
 	}
 	if p.failures {
-		p.countLostTies()
+		p.ageFailures()
 	}
 	if p.prefills() {
 		p.recordPrompt(t, now)

@@ -220,7 +220,7 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	}
 	p := s.newPick(req)
 	now := p.arrived + req.Waited
-	t.Queued, t.Trial = req.Waited, false
+	*t = Ticket{Queued: req.Waited}
 	if !req.Unlimited {
 		p.patience = s.patience.Find(p.shedKey())
 		p.patience.Arrived()

@@ -38,6 +38,7 @@ type candidate struct {
 	failed          *failedLoad  // nil without recent failures
 	penalty         penalty
 	secondsPerToken float64
+	hashOrder       uint64 // its place in the rendezvous order, highest first
 	status          health.Status
 	usable          bool
 	learnt          bool // secondsPerToken is its own
@@ -201,8 +202,9 @@ func (p *pick) findHome(skipCrowded bool) {
 	var home *candidate
 	var highest uint64
 	for _, c := range p.usable {
-		if rank := prefix.Mix(p.key, c.endpoint.idHash); rank >= highest && (!skipCrowded || !c.crowded) {
-			home, highest = c, rank
+		c.hashOrder = prefix.Mix(p.key, c.endpoint.idHash)
+		if c.hashOrder >= highest && (!skipCrowded || !c.crowded) {
+			home, highest = c, c.hashOrder
 		}
 	}
 	if home != nil {

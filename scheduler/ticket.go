@@ -39,7 +39,7 @@ type Ticket struct {
 
 	lease        guards.Lease
 	poolLease    guards.Lease
-	awaitsUsage  atomic.Bool
+	usageClosed  atomic.Bool // Usage has been called, or the attempt failed
 	firstTokenAt atomic.Int64
 	placement
 }
@@ -74,7 +74,7 @@ func (t *Ticket) FirstToken() {
 	e, now := t.Endpoint, t.Endpoint.clock.Now()
 	t.firstTokenAt.CompareAndSwap(0, int64(now))
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
-		e.noteServed(t.version)
+		t.noteServed()
 		e.prefill.finished(now, tokens, t.start)
 		e.signal(changedLoad)
 	}
@@ -84,7 +84,7 @@ func (t *Ticket) FirstToken() {
 // response gave both: missing usage is unknown, not zero. Only the first call counts, before or after
 // Release.
 func (t *Ticket) Usage(promptTokens, cachedTokens int) {
-	if promptTokens <= 0 || promptTokens > maxPromptTokens || cachedTokens < 0 || !t.awaitsUsage.Swap(false) {
+	if promptTokens <= 0 || promptTokens > maxPromptTokens || cachedTokens < 0 || t.promptTokens == 0 || t.usageClosed.Swap(true) {
 		return
 	}
 	cachedTokens = min(cachedTokens, promptTokens)
@@ -127,6 +127,7 @@ func (t *Ticket) end(how ending) {
 	}
 	switch how {
 	case served:
+		t.noteServed()
 		t.learn(now)
 	case abandoned:
 		t.learn(now)
@@ -154,18 +155,26 @@ func (t *Ticket) learn(now time.Duration) {
 		stay = mean + (stay-mean)/meanSamples
 	}
 	e.stay.Store(stay)
-	if t.undo != nil {
-		e.noteServed(t.version)
-		if e.text.Confirm(t.undo) {
-			e.version.Add(1)
-		}
+	if t.undo != nil && e.text.Confirm(t.undo) {
+		e.version.Add(1)
+	}
+}
+
+// noteServed records that the engine has computed the prompt.
+func (t *Ticket) noteServed() {
+	e := t.Endpoint
+	if t.promptTokens > 0 && int32(t.version-e.servedVersion.Load()) > 0 {
+		e.servedVersion.Store(t.version)
+	}
+	if f := e.failed.Load(); f != nil {
+		f.servedSince.Store(true)
 	}
 }
 
 // forget takes back what the reservation recorded of the prompt.
 func (t *Ticket) forget() {
 	e := t.Endpoint
-	t.awaitsUsage.Store(false)
+	t.usageClosed.Store(true)
 	if t.undo == nil {
 		return
 	}
