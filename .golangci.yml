@@ -21,6 +21,16 @@ linters:
           deny:
             - {pkg: warmpath/benchmarks, desc: imports point down}
             - {pkg: warmpath/daemon, desc: imports point down}
+        router:
+          files: ["${base-path}/l7/router/**"]
+          deny:
+            - {pkg: warmpath/l7/edge, desc: the router has no sockets}
+            - {pkg: warmpath/l7/upstream, desc: the router has no sockets}
+            - {pkg: warmpath/l7/proxy, desc: the router has no sockets}
+            - {pkg: warmpath/l7/stream, desc: the router has no sockets}
+            - {pkg: warmpath/bpf, desc: the router has no sockets}
+            - {pkg: warmpath/tokenpool, desc: the router needs no cgo}
+            - {pkg: warmpath/l7/record, desc: nothing reads a record back}
         scheduler:
           files: ["${base-path}/scheduler/**", "!$test"]
           deny:

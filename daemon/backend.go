@@ -30,7 +30,7 @@ func (b backend) Ready() error {
 	if b.stopping.Load() {
 		return errStopping
 	}
-	if err := b.proxy.Ready(); err != nil {
+	if err := b.router.Ready(); err != nil {
 		return err
 	}
 	return b.tokens.Ready()
@@ -91,7 +91,7 @@ func (b backend) Status() api.Status {
 
 func (b backend) recent() []api.Decision {
 	decisions := []api.Decision{}
-	for _, r := range b.proxy.Recent() {
+	for _, r := range b.recorder.Recent() {
 		decision := api.Decision{
 			Time: r.Time, RequestID: r.RequestID(), Model: r.Model, Endpoint: r.Endpoint, Affinity: r.Affinity,
 			PromptTokens: r.PromptTokens, PredictedTokens: r.PredictedTokens, TTFTMillis: fleet.Millis(r.TTFT), Status: r.Status,
@@ -107,7 +107,7 @@ func (b backend) recent() []api.Decision {
 func (b backend) Explain(ctx context.Context, path string, header http.Header, body []byte) (any, error) {
 	// The admin token is no client's key, and must reach no engine's /tokenize.
 	header.Del("Authorization")
-	explanation, err := b.proxy.Explain(ctx, path, header, body)
+	explanation, err := b.router.Explain(ctx, path, header, body)
 	if refusal, ok := errors.AsType[*openai.Error](err); ok {
 		return nil, admin.Errorf(refusal.Status, refusal.Code, "%s", refusal.Message)
 	}

@@ -32,6 +32,8 @@ import (
 	"warmpath/daemon/upgrade"
 	"warmpath/l7/edge"
 	"warmpath/l7/proxy"
+	"warmpath/l7/record"
+	"warmpath/l7/router"
 	"warmpath/scheduler"
 	"warmpath/tokenpool"
 )
@@ -70,6 +72,8 @@ type Daemon struct {
 	tokens      *tokenpool.Pool
 	scheduler   *scheduler.Scheduler
 	relay       *relay.Relay
+	router      *router.Router
+	recorder    *record.Recorder
 	proxy       *proxy.Proxy
 	fleet       *fleet.Fleet
 	store       *state.Store
@@ -176,9 +180,13 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 		return fmt.Errorf("start the kernel relay: %w", err)
 	}
 
-	d.proxy = proxy.New(proxy.Options{Scheduler: d.scheduler, Tokens: d.tokens, Relay: d.relay, Logger: d.logger, Metrics: d.metrics})
-	d.proxy.SetAccessLog(d.settings.Load().accessLog)
-	d.background.Go(func() { d.proxy.Run(d.life) })
+	engines := proxy.NewEngines(d.relay, d.logger, d.metrics)
+	d.router = router.New(router.Options{Scheduler: d.scheduler, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
+	d.recorder = record.NewRecorder(d.metrics)
+	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Logger: d.logger, Metrics: d.metrics})
+	d.recorder.SetAccessLog(d.settings.Load().accessLog)
+	d.background.Go(func() { d.router.Run(d.life) })
+	d.background.Go(func() { d.recorder.Run(d.life) })
 	return nil
 }
 

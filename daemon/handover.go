@@ -47,7 +47,7 @@ func (d *Daemon) takeOver(ctx context.Context, c *config.Config) error {
 				Name: "affinity", Version: fleet.AffinityVersion, Export: d.fleet.ExportAffinity, Import: d.fleet.ImportAffinity,
 				Resend: 500 * time.Millisecond, ResendFor: d.opts.IdleGrace + 2*time.Second,
 			},
-			{Name: "responses", Version: 1, Export: d.proxy.ExportOwners, Import: d.proxy.ImportOwners, Resend: 500 * time.Millisecond},
+			{Name: "responses", Version: 1, Export: d.router.ExportOwners, Import: d.router.ImportOwners, Resend: 500 * time.Millisecond},
 		},
 	})
 }

@@ -9,7 +9,7 @@ import (
 	"warmpath/daemon/fleet"
 	"warmpath/daemon/membership"
 	"warmpath/daemon/state"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // firstVerdictWait bounds how long a silent new engine delays a start, or a change to the fleet.
@@ -50,10 +50,10 @@ func (d *Daemon) openFleet(ctx context.Context, c *config.Config) (err error) {
 }
 
 // publisher passes the fleet's changes on to routing, in one update with settings unless those are nil.
-func (d *Daemon) publisher(settings *proxy.Settings) fleet.Publish {
-	return func(changed []proxy.Member, removed []*proxy.Target) {
+func (d *Daemon) publisher(settings *router.Settings) fleet.Publish {
+	return func(changed []router.Member, removed []*router.Target) {
 		if settings != nil || len(changed)+len(removed) > 0 {
-			d.proxy.Update(proxy.Update{Settings: settings, Changed: changed, Removed: removed})
+			d.router.Update(router.Update{Settings: settings, Changed: changed, Removed: removed})
 		}
 	}
 }
@@ -71,12 +71,12 @@ func (d *Daemon) configureFleet(ctx context.Context, c *config.Config, wait time
 	d.fleetConfig = nil
 	d.syncing.Unlock()
 
-	var settings *proxy.Settings
+	var settings *router.Settings
 	err := d.discovery.Configure(ctx, c.Discovery.Sources())
 	if err != nil {
 		c = previous
 	} else {
-		settings = new(c.ProxySettings())
+		settings = new(c.RouterSettings())
 		sources := d.sources(c)
 		for _, url := range sources.Hidden() {
 			d.logger.Warn("a configured endpoint stays out because it was removed through the API; POST /api/endpoints brings it back", "endpoint", url)

@@ -99,7 +99,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	}
 	d.scheduler.Configure(c.SchedulerOptions())
 	d.edge.SetLimits(c.EdgeLimits())
-	d.proxy.SetAccessLog(s.accessLog)
+	d.recorder.SetAccessLog(s.accessLog)
 	d.level.Set(c.Log.Threshold())
 	c.LogWarnings(d.logger)
 	d.settings.Swap(s).close()

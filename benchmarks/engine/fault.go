@@ -39,6 +39,7 @@ type Fault struct {
 	Cut         bool          `json:"cut,omitempty"`         // close the connection with the body unfinished
 	FloodBytes  int64         `json:"flood_bytes,omitempty"` // streams: send this much as fast as it is read
 	ErrorEvent  bool          `json:"error_event,omitempty"` // streams: send an error event and end properly
+	ErrorCode   int           `json:"error_code,omitempty"`  // the status that the error event stands for; 500 unless set
 
 	OmitDone bool `json:"omit_done,omitempty"` // end a stream properly, without [DONE]
 }

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"net/http"
 	"strconv"
 	"time"
@@ -141,7 +142,7 @@ func (c *call) stream(g *generation, j *job, f format) error {
 	var events []byte
 	for sent := 0; ; sent++ {
 		if sent == min(c.fault.AfterTokens, g.output) {
-			if ended, err := c.faultInStream(); ended {
+			if ended, err := c.faultInStream(g, f); ended {
 				return err
 			}
 		}
@@ -171,13 +172,28 @@ func (c *call) endStream(events []byte) error {
 	return nil
 }
 
-func (c *call) faultInStream() (ended bool, err error) {
+func (c *call) faultInStream(g *generation, f format) (ended bool, err error) {
 	if c.fault.interrupts() && c.interrupt() != nil || c.fault.FloodBytes > 0 && c.flood() != nil {
 		return true, errGone
 	}
 	if c.fault.ErrorEvent {
-		event := dataEvent(errorBody(http.StatusInternalServerError, "Injected fault."))
-		return true, c.endStream(append(event, c.done()...))
+		return true, c.endStream(c.errorEvents(g, f, cmp.Or(c.fault.ErrorCode, http.StatusInternalServerError)))
 	}
 	return false, nil
+}
+
+// errorEvents end a stream with an error, as the engines spell it in each API.
+func (c *call) errorEvents(g *generation, f format, status int) []byte {
+	const message = "Injected fault."
+	switch f := f.(type) {
+	case messagesFormat:
+		kind := cmp.Or(map[int]string{400: "invalid_request_error", 429: "rate_limit_error", 503: "overloaded_error"}[status], "api_error")
+		return namedEvent("error", object{"error": object{"type": kind, "message": message}})
+	case *responsesFormat:
+		response := f.whole(g)
+		code := cmp.Or(map[int]string{400: "invalid_prompt", 429: "rate_limit_exceeded", 503: "server_is_overloaded"}[status], "server_error")
+		response["status"], response["error"] = "failed", object{"code": code, "message": message}
+		return namedEvent("response.failed", object{"response": response})
+	}
+	return append(dataEvent(errorBody(status, message)), c.done()...)
 }

@@ -10,7 +10,7 @@ import (
 
 	"warmpath/benchmarks/load"
 	"warmpath/daemon/daemontest"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // events is a pair of sockets for KV events. vLLM binds its publisher only to every interface, or
@@ -76,7 +76,7 @@ func expect(t *testing.T, d *daemontest.Daemon, endpoint, body string, tokens in
 		}
 	}()
 	daemontest.Eventually(t, fmt.Sprintf("%s to be credited with %d tokens", endpoint, tokens), func() bool {
-		var explanation proxy.Explanation
+		var explanation router.Explanation
 		answer = d.Do(http.MethodPost, d.AdminURL+"/api/explain", body)
 		answer.Decode(&explanation)
 		for _, c := range explanation.Candidates {

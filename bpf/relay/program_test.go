@@ -12,7 +12,7 @@ var plainSizeLine = regexp.MustCompile(`^([0-9a-fA-F]{1,4})\r\n`)
 
 // relayable says in Go which segments the program should take.
 func relayable(segment []byte) bool {
-	if len(segment) > 16<<10 || bytes.Contains(segment, []byte(UsageMarker)) {
+	if len(segment) > 16<<10 || bytes.Contains(segment, []byte(UsageMarker)) || bytes.Contains(segment, []byte(`error"`)) {
 		return false
 	}
 	var data []byte
@@ -48,6 +48,9 @@ var verdicts = map[string]bool{
 	strings.Repeat(string(event("a")), 65):         false,
 	string(event(strings.Repeat("a", 17000))):      false,
 	string(event(`{"prompt_tokens":1}`)):           false,
+	string(event(`{"error":{"code":500}}`)):        false,
+	string(event(`{"type":"server_error"}`)):       false,
+	string(event(`an \"error\" in the text`)):      true,
 	"8\r\ndata: a\n\r\n":                           false,
 	"1\r\n\n\r\n":                                  false,
 	"9;x=y\r\ndata: a\n\n\r\n":                     false,

@@ -29,6 +29,9 @@
 // Eight bytes, the first in the top bits, that mark an event which the proxy wants to read.
 volatile const __u64 marker = 0;
 
+// The six bytes `error"`, which every API's error event has, in a key or in its type.
+#define ERROR_MARKER 0x6572726f7222ULL
+
 // Mirrored by `slot` in engine.go, which names each field's writer. Each fills a cache line.
 struct slot {
 	__u64 loan;
@@ -169,7 +172,7 @@ static long chunk_step(__u32 step __attribute__((unused)), struct walk *walk)
 	return walk->offset == walk->end;
 }
 
-// Moves past one block, or stops the walk before a block in which the marker ends.
+// Moves past one block, or stops the walk before a block in which either marker ends.
 static long marker_step(__u32 step __attribute__((unused)), struct walk *walk)
 {
 	__u8 block[SCAN_BLOCK] = {};
@@ -185,7 +188,7 @@ static long marker_step(__u32 step __attribute__((unused)), struct walk *walk)
 #pragma unroll
 	for (int i = 0; i < SCAN_BLOCK; i++) {
 		window = window << 8 | block[i];
-		if (window == wanted)
+		if (window == wanted || window << 16 == ERROR_MARKER << 16)
 			return 1;
 	}
 	walk->window = window;
@@ -194,7 +197,7 @@ static long marker_step(__u32 step __attribute__((unused)), struct walk *walk)
 }
 
 // Reports whether the segment is whole chunks, ends with an event's blank line, and lacks the
-// marker. Taking only such segments means that the proxy always resumes between events.
+// markers. Taking only such segments means that the proxy always resumes between events.
 static __always_inline bool holds_plain_events(struct __sk_buff *skb, __u32 length)
 {
 	struct walk walk = {.skb = skb, .end = length};

@@ -37,7 +37,8 @@ const UsageMarker = `_tokens"`
 type Options struct {
 	// MaxSockets bounds the attached engine sockets, and likewise the clients'. Default 65,536.
 	MaxSockets int
-	// Marker is eight bytes, or empty. A segment that contains it always goes to the reader.
+	// Marker is eight bytes, or empty. A segment that contains it always goes to the reader, and so
+	// does one that may hold an error event, unless Marker is empty.
 	Marker  string
 	Logger  *slog.Logger
 	Metrics *metrics.Set

@@ -232,7 +232,7 @@ func TestSecrets(t *testing.T) {
 	write(t, dir, "token", "sk-admin\n")
 	const text = "admin: {listen: ':9190', token: {credential: token}}\nclients: {api_keys: [{file: keys, tenant: a}]}"
 	c := mustLoad(t, dir, text)
-	keys := c.ProxySettings().APIKeys
+	keys := c.RouterSettings().APIKeys
 	if c.Admin.Token.Value() != "sk-admin" || len(keys) != 2 || keys[0].Secret != "sk-one" || keys[1].Secret != "sk-two" || keys[1].Tenant != "a" {
 		t.Errorf("got %q and %+v", c.Admin.Token.Value(), keys)
 	}
@@ -254,7 +254,7 @@ func TestFilesWithoutKeysWarnAndStayClosed(t *testing.T) {
 		for _, w := range c.Warnings() {
 			got = append(got, w.Key)
 		}
-		if s := c.ProxySettings(); s.RequireKey != requireKey || len(s.APIKeys) != keys || !slices.Equal(got, warned) {
+		if s := c.RouterSettings(); s.RequireKey != requireKey || len(s.APIKeys) != keys || !slices.Equal(got, warned) {
 			t.Errorf("%s: a key is required: %v; %d keys; warnings for %q", text, s.RequireKey, len(s.APIKeys), got)
 		}
 	}

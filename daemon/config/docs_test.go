@@ -69,7 +69,7 @@ func TestReferenceHasExactlyTheKeys(t *testing.T) {
 
 // effective is what the parts get, with the defaults that they export filled in.
 func effective(c *Config) []any {
-	settings, limits := c.ProxySettings().WithDefaults(), c.EdgeLimits().WithDefaults()
+	settings, limits := c.RouterSettings().WithDefaults(), c.EdgeLimits().WithDefaults()
 	c.Timeouts, c.Retries, c.Learning, c.Limits = Timeouts{}, Retries{}, Learning{}, Limits{}
 	c.Scheduler.MaxHold = cmp.Or(c.Scheduler.MaxHold, scheduler.DefaultMaxHold)
 	c.Queue.Size, c.Queue.Timeout = cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)

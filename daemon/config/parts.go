@@ -5,23 +5,22 @@ import (
 	"maps"
 	"slices"
 
-	"warmpath/guards/breaker"
 	"warmpath/l7/edge"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 	"warmpath/scheduler"
 	"warmpath/scheduler/rules"
 )
 
-// The proxy's names for values that the file can spell.
+// The router's names for values that the file can spell.
 const (
-	defaultPool    = proxy.DefaultPool
-	protocolNIXL   = string(proxy.ProtocolNIXL)
-	protocolSGLang = string(proxy.ProtocolSGLang)
+	defaultPool    = router.DefaultPool
+	protocolNIXL   = string(router.ProtocolNIXL)
+	protocolSGLang = string(router.ProtocolSGLang)
 )
 
-// ProxySettings is the proxy's share of the configuration.
-func (c *Config) ProxySettings() proxy.Settings {
-	s := proxy.Settings{
+// RouterSettings is the router's share of the configuration.
+func (c *Config) RouterSettings() router.Settings {
+	s := router.Settings{
 		RequireKey:      len(c.Clients.APIKeys) > 0,
 		CORSOrigins:     c.Clients.CORSOrigins,
 		HideRouting:     c.Clients.HideRouting,
@@ -30,21 +29,21 @@ func (c *Config) ProxySettings() proxy.Settings {
 		TenantHeader:    c.Clients.TenantHeader,
 		PriorityHeader:  c.Clients.PriorityHeader,
 		Aliases:         map[string]rules.Alias{},
-		Timeouts: proxy.Timeouts{
+		Timeouts: router.Timeouts{
 			Connect: c.Timeouts.Connect, FirstByte: c.Timeouts.FirstByte, Idle: c.Timeouts.Idle, Stall: c.Timeouts.Stall,
 			StreamHead: c.Timeouts.StreamHead, Heartbeat: c.Timeouts.Heartbeat, KeepAlive: c.Timeouts.KeepAlive,
 		},
-		Retries: proxy.Retries{
+		Retries: router.Retries{
 			Attempts: c.Retries.Attempts, Statuses: c.Retries.Statuses, Ratio: c.Retries.Ratio, Burst: c.Retries.Burst,
 		},
-		Breaker: breaker.Options{
+		Breaker: router.Breaker{
 			Failures: c.Breaker.Failures, Cooldown: c.Breaker.Cooldown, MaxCooldown: c.Breaker.MaxCooldown, SlowStart: c.Breaker.SlowStart,
 		},
-		Learning: proxy.Learning{Failures: c.Learning.Failures, Expiry: c.Learning.Expiry},
+		Learning: router.Learning{Failures: c.Learning.Failures, Expiry: c.Learning.Expiry},
 	}
 	for _, keys := range c.Clients.APIKeys {
 		for _, secret := range *keys.values {
-			s.APIKeys = append(s.APIKeys, proxy.APIKey{Secret: secret, Tenant: keys.Tenant, Priority: keys.Priority})
+			s.APIKeys = append(s.APIKeys, router.APIKey{Secret: secret, Tenant: keys.Tenant, Priority: keys.Priority})
 		}
 	}
 	for name, sides := range c.Aliases {
@@ -61,7 +60,7 @@ func (c *Config) ProxySettings() proxy.Settings {
 	}
 	for _, text := range c.ExtraRoutes {
 		if method, path, err := parseExtraRoute(text); err == nil {
-			s.ExtraRoutes = append(s.ExtraRoutes, proxy.ExtraRoute{Method: method, Path: path})
+			s.ExtraRoutes = append(s.ExtraRoutes, router.ExtraRoute{Method: method, Path: path})
 		}
 	}
 	return s

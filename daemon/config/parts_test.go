@@ -38,7 +38,7 @@ discovery:
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
-	l, s := c.EdgeLimits(), c.ProxySettings()
+	l, s := c.EdgeLimits(), c.RouterSettings()
 	f("[1 2 3 4s 5s 6s 7s]", l.BodyBytes, l.BufferedBytes, l.Connections, l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, l.WriteTimeout)
 	f("[1s 2s 3s 4s]", s.Timeouts.Connect, s.Timeouts.FirstByte, s.Timeouts.Idle, s.Timeouts.Stall)
 	f("[5s 6s 7s]", s.Timeouts.StreamHead, s.Timeouts.Heartbeat, s.Timeouts.KeepAlive)

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"warmpath/benchmarks/engine"
@@ -78,20 +79,14 @@ func TestStandardRoutesAreAssumedWithoutADocument(t *testing.T) {
 	}
 }
 
-func TestRouteThatAlwaysFailsIsLearntWithoutHarmToTheEngine(t *testing.T) {
+func TestRouteThatAlwaysFailsGivesTheEnginesAnswerAndDoesItNoHarm(t *testing.T) {
 	t.Parallel()
 	e := startEngine(t, engine.Options{})
 	const failure = `{"error":{"message":"not a text model"}}`
 	e.Inject(engine.Fault{Path: completionsPath, Status: 500, Body: failure})
 	d := front(t, "learning: {failures: 8, expiry: 1h}\nbreaker: {failures: 2}", e.URL)
-	for range 8 {
-		if a := d.Post(completionsPath, completionBody); a.Status != 500 || a.Body != failure {
-			t.Fatalf("before the verdict: got %s, want the engine's own answer", show(a))
-		}
-	}
-	wantRefusal(t, d.Post(completionsPath, completionBody), 400, completionsPath)
-	if e.Count() != 8 {
-		t.Errorf("the engine got %d requests, want 8", e.Count())
+	for range 20 {
+		want(t, d.Post(completionsPath, completionBody), 500, failure)
 	}
 	wantBlameless(t, d, e.URL)
 	mustChat(t, d, say("hi"))
@@ -99,12 +94,15 @@ func TestRouteThatAlwaysFailsIsLearntWithoutHarmToTheEngine(t *testing.T) {
 
 func TestLearntVerdictExpires(t *testing.T) {
 	t.Parallel()
-	e := startEngine(t, engine.Options{})
-	lift := e.Inject(engine.Fault{Path: completionsPath, Status: 500})
-	d := front(t, "learning: {expiry: 1s}", e.URL)
-	eventually(t, "the verdict", func() bool { return d.Post(completionsPath, completionBody).Status == 400 })
+	able, unable := startEngine(t, engine.Options{}), startEngine(t, engine.Options{})
+	lift := unable.Inject(engine.Fault{Path: completionsPath, Status: 500})
+	d := front(t, inTurn+"learning: {expiry: 1s}", able.URL, unable.URL)
+	eventually(t, "the verdict", func() bool {
+		d.Post(completionsPath, completionBody)
+		return strings.Contains(d.Log(), "seems not to serve a route")
+	})
 	lift()
-	eventually(t, "its expiry", func() bool { return d.Post(completionsPath, completionBody).Status == 200 })
+	eventually(t, "its expiry", func() bool { return d.Post(completionsPath, completionBody).Endpoint() == unable.URL })
 }
 
 func TestRouteThatOnceWorkedIsNeverUnlearnt(t *testing.T) {
@@ -158,12 +156,18 @@ func TestInvocationsIsJudgedByItsBody(t *testing.T) {
 
 func TestLearningOneInvocationLeavesTheOthers(t *testing.T) {
 	t.Parallel()
-	e := startEngine(t, engine.Options{})
-	d := front(t, "learning: {expiry: 1h}", e.URL)
-	lift := e.Inject(engine.Fault{Path: "/invocations", Status: 500})
-	eventually(t, "the verdict", func() bool { return d.Post("/invocations", completionBody).Status == 400 })
+	able, unable := startEngine(t, engine.Options{}), startEngine(t, engine.Options{})
+	d := front(t, inTurn+"learning: {expiry: 1h}", able.URL, unable.URL)
+	lift := unable.Inject(engine.Fault{Path: "/invocations", Status: 500})
+	eventually(t, "the verdict", func() bool {
+		d.Post("/invocations", completionBody)
+		return strings.Contains(d.Log(), "seems not to serve a route")
+	})
 	lift()
-	wantReply(t, d.Post("/invocations", say("hi").JSON()), say("hi"))
+	eventually(t, "a chat to go there", func() bool { return d.Post("/invocations", say("hi").JSON()).Endpoint() == unable.URL })
+	for range 4 {
+		wantFrom(t, d.Post("/invocations", completionBody), able)
+	}
 }
 
 // An engine that lists no models is sent any name, and its 404 is then about the name.

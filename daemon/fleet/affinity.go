@@ -6,7 +6,7 @@ import (
 	"errors"
 	"fmt"
 
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // AffinityVersion is that of ExportAffinity's format.
@@ -18,7 +18,7 @@ type affinity struct {
 	Index []byte
 }
 
-func (f *Fleet) targets() (targets []*proxy.Target) {
+func (f *Fleet) targets() (targets []*router.Target) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	for _, e := range f.engines {
@@ -46,7 +46,7 @@ func (f *Fleet) ImportAffinity(data []byte) error {
 	if err := gob.NewDecoder(bytes.NewReader(data)).Decode(&all); err != nil {
 		return err
 	}
-	own := map[string]*proxy.Target{}
+	own := map[string]*router.Target{}
 	for _, target := range f.targets() {
 		own[target.ID()] = target
 	}

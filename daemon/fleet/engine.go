@@ -13,7 +13,7 @@ import (
 	"warmpath/daemon/fleet/probe"
 	"warmpath/daemon/kvevents"
 	"warmpath/daemon/membership"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 	"warmpath/l7/upstream"
 )
 
@@ -43,7 +43,7 @@ type engine struct {
 	// revision counts the changes to spec, catalogue, mounted and agreements, which are too large to compare after each probe.
 	revision int
 	// member is what routing is told of every rank, and summary what it was made from.
-	member  proxy.Member
+	member  router.Member
 	summary summary
 
 	healthy    bool

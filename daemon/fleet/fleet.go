@@ -17,12 +17,12 @@ import (
 	"warmpath/daemon/config"
 	"warmpath/daemon/kvevents"
 	"warmpath/daemon/membership"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // Publish takes the members that are new or differ and the targets that leave, as one change. Either
 // may be empty. Calls never overlap, and it must not call the Fleet.
-type Publish func(changed []proxy.Member, removed []*proxy.Target)
+type Publish func(changed []router.Member, removed []*router.Target)
 
 // Options connect a Fleet to the other parts. All are required.
 type Options struct {

@@ -84,7 +84,7 @@ func (e *engine) judge(err error, asked time.Time) {
 func (e *engine) refusesKey(err error) bool { return probe.Unauthorized(err) && e.spec.APIKey != nil }
 
 func (e *engine) aliveSince(t time.Time) bool {
-	return e.lastAnswer.After(t) || slices.ContainsFunc(e.ranks, func(r *rank) bool { return r.target.LastProgress().After(t) })
+	return e.lastAnswer.After(t) || slices.ContainsFunc(e.ranks, func(r *rank) bool { return r.target.Health().Quiet() < time.Since(t) })
 }
 
 func (e *engine) setHealth(healthy bool, reason string) {
@@ -98,7 +98,7 @@ func (e *engine) setHealth(healthy bool, reason string) {
 		// Slow start is for an engine that failed, not for one that merely came up after the balancer.
 		if e.wasHealthy {
 			for _, r := range e.ranks {
-				r.target.Recovered()
+				r.target.Health().Recovered()
 			}
 			e.modelsDue.fire()
 		}

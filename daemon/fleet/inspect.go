@@ -11,7 +11,7 @@ import (
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
 	"warmpath/daemon/membership"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // inspectAtOnce bounds how many engines Inspect probes at a time.
@@ -48,7 +48,7 @@ type EventsInspection struct {
 // Inspect puts a fleet's engines once through the probes that a Fleet repeats, and leaves nothing running.
 func Inspect(ctx context.Context, wanted membership.Change, tokenizers Tokenizers) ([]Inspection, error) {
 	f := New(Options{
-		Publish: func([]proxy.Member, []*proxy.Target) {}, Tokenizers: tokenizers, Logger: slog.New(slog.DiscardHandler), Metrics: metrics.NewSet(),
+		Publish: func([]router.Member, []*router.Target) {}, Tokenizers: tokenizers, Logger: slog.New(slog.DiscardHandler), Metrics: metrics.NewSet(),
 	})
 	defer f.Close()
 	defer context.AfterFunc(ctx, f.cancel)()

@@ -5,7 +5,7 @@ import (
 
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 )
 
 // summary changes whenever an engine's member does, and costs the same to compare however many models that lists.
@@ -53,23 +53,23 @@ func (f *Fleet) touch(ranks ...*rank) {
 
 // describe builds the part of the engine's member that follows its revision and kind. An engine that has
 // never listed its models has none unless they are declared, which tells routing that they are unknown.
-func (e *engine) describe() proxy.Member {
-	m := proxy.Member{
-		Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: proxy.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
-		Models: make([]proxy.Model, len(e.models)), Mounted: e.mounted,
-		Declared: make(map[string]proxy.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
+func (e *engine) describe() router.Member {
+	m := router.Member{
+		Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
+		Models: make([]router.Model, len(e.models)), Mounted: e.mounted,
+		Declared: make(map[string]router.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
 	}
 	if e.spec.Role != "both" {
-		m.Role = proxy.Role(e.spec.Role)
+		m.Role = router.Role(e.spec.Role)
 	}
 	if m.Protocol == "" && e.kind() == probe.SGLang {
-		m.Protocol = proxy.ProtocolSGLang
+		m.Protocol = router.ProtocolSGLang
 	}
 	for i, model := range e.models {
-		m.Models[i] = proxy.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens, OwnedBy: string(e.kind())}
+		m.Models[i] = router.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens, OwnedBy: string(e.kind())}
 	}
 	for name, route := range e.spec.Routes {
-		m.Declared[name] = proxy.Declaration(route)
+		m.Declared[name] = router.Declaration(route)
 	}
 	for model, a := range e.agreements {
 		if a.Verdict == api.VerdictDiffers {
@@ -83,7 +83,7 @@ func (e *engine) describe() proxy.Member {
 //
 // Subscriptions are settled here, once all of a change is known, so that engines which swap addresses see no conflict.
 func (f *Fleet) flush(publish Publish) {
-	var changed []proxy.Member
+	var changed []router.Member
 	for _, r := range f.touched {
 		r.touched = false
 		if r.dropped {
@@ -99,7 +99,7 @@ func (f *Fleet) flush(publish Publish) {
 		}
 	}
 	f.touched = nil
-	var removed []*proxy.Target
+	var removed []*router.Target
 	for _, r := range f.leaving {
 		removed = append(removed, r.target)
 	}

@@ -5,7 +5,8 @@ import (
 	"slices"
 
 	"warmpath/daemon/fleet/probe"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
+	"warmpath/l7/upstream"
 	"warmpath/scheduler"
 )
 
@@ -15,10 +16,11 @@ const whole = -1
 // rank is one endpoint: a data-parallel rank, with a cache and a queue of its own, or a whole
 // engine. Its fields are guarded by Fleet.mu.
 type rank struct {
-	engine *engine
-	number int
-	target *proxy.Target
-	events subscription
+	engine      *engine
+	number      int
+	target      *router.Target
+	connections *upstream.Pool
+	events      subscription
 	// published is zero until routing has been told of the rank.
 	published publication
 	// touched is set while Fleet.touched has the rank, and dropped once it has left its engine.
@@ -64,11 +66,12 @@ func (e *engine) arrangeRanks() {
 }
 
 func (e *engine) newRank(number int) *rank {
-	opts := proxy.TargetOptions{Address: e.address}
+	connections := upstream.NewPool(e.address)
+	opts := router.TargetOptions{URL: e.address.String(), Connections: connections}
 	if number != whole {
 		opts.Rank = &number
 	}
-	r := &rank{engine: e, number: number, target: proxy.NewTarget(opts)}
+	r := &rank{engine: e, number: number, target: router.NewTarget(opts), connections: connections}
 	if !e.scraped.IsZero() {
 		r.observe(e.scrape, nil)
 	}
@@ -92,7 +95,7 @@ func (e *engine) tune(r *rank) {
 	if r.target.Stats().Limit != e.spec.MaxRequests {
 		r.target.SetLimit(e.spec.MaxRequests)
 	}
-	r.target.SetTLS(e.tls)
+	r.connections.SetTLS(e.tls)
 	r.claimEvents()
 }
 
@@ -133,6 +136,6 @@ func (r *rank) observe(scrape, previous *probe.Scrape) {
 		Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage, ActiveAdapters: scrape.ActiveAdapters,
 	})
 	if before, found := r.loadIn(previous); found && load.Tokens > before.Tokens {
-		r.target.NoteProgress()
+		r.target.Health().Progress()
 	}
 }

@@ -11,8 +11,7 @@ import (
 
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
-	"warmpath/guards/breaker"
-	"warmpath/l7/proxy"
+	"warmpath/guards/health"
 	"warmpath/scheduler"
 )
 
@@ -20,7 +19,7 @@ import (
 type reading struct {
 	api.Endpoint
 	stats   scheduler.Stats
-	health  proxy.Health
+	health  health.Report
 	healthy bool
 	drained bool
 	// models is shared with the engine. Metrics need no copy of it.
@@ -43,7 +42,7 @@ func (f *Fleet) read(urls []string) []reading {
 
 func (e *engine) read(r *rank) reading {
 	// The drain is read first: once an endpoint is closed, its count can only fall.
-	now := reading{drained: r.target.Closed(), stats: r.target.Stats(), health: r.target.Health()}
+	now := reading{drained: r.target.Closed(), stats: r.target.Stats(), health: r.target.Health().Report()}
 	now.Endpoint = api.Endpoint{
 		ID: r.target.ID(), URL: e.url, Source: e.spec.Source, Engine: string(e.kind()),
 		Pool: strings.Join(e.spec.Pool, ","), Role: e.spec.Role, Models: []string{},
@@ -53,11 +52,15 @@ func (e *engine) read(r *rank) reading {
 	if r.number != whole {
 		now.Rank = new(r.number)
 	}
-	ejected := now.health.Stalled || now.health.Breaker == breaker.Open
-	if now.healthy = e.healthy && !ejected; e.healthy && ejected {
-		now.Reason = "ejected: " + now.health.LastFault
-	} else if e.healthy && now.health.Breaker == breaker.HalfOpen {
-		now.Reason = "on trial after: " + now.health.LastFault
+	now.healthy = e.healthy
+	switch status := now.health.Status; {
+	case !e.healthy:
+	case now.health.Stalled || status == health.Ejected:
+		now.healthy, now.Reason = false, "ejected: "+now.health.Cause
+	case status == health.BackingOff:
+		now.Reason = "backing off: " + now.health.Cause
+	case status == health.TrialDue:
+		now.Reason = "on trial after: " + now.health.Cause
 	}
 	switch {
 	case now.drained && now.Inflight > 0:
@@ -77,8 +80,8 @@ func (e *engine) read(r *rank) reading {
 	if prompt := now.stats.ConfirmedPromptTokens; prompt > 0 {
 		now.HitRate = new(float64(now.stats.ConfirmedTokens) / float64(prompt))
 	}
-	if now.health.TTFT50 > 0 {
-		now.TTFT = &api.Latency{P50Millis: Millis(now.health.TTFT50), P90Millis: Millis(now.health.TTFT90)}
+	if p50, p90 := r.target.TTFT(); p50 > 0 {
+		now.TTFT = &api.Latency{P50Millis: Millis(p50), P90Millis: Millis(p90)}
 	}
 	now.KVEvents, now.Tokenizers, now.models = r.events.status(), e.verdicts(), e.models
 	return now

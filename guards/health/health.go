@@ -91,7 +91,7 @@ func (s *State) Weight() float64 { return math.Float64frombits(s.weight.Load()) 
 func (s *State) Report() Report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return Report{Status: s.Status(), Stalled: s.stall.stalled, Failures: s.breaker.failures, Cause: s.breaker.cause}
+	return Report{Status: s.derive(), Stalled: s.stall.stalled, Failures: s.breaker.failures, Cause: s.breaker.cause}
 }
 
 // Configure replaces the options and keeps the state.

@@ -33,6 +33,7 @@ func (s Status) Usable() bool { return s <= Ejected }
 
 // A Report is an endpoint's health as operators see it.
 type Report struct {
+	// Status is what it would be without a drain.
 	Status Status
 	// Stalled stays set while a stalled endpoint is due for a trial.
 	Stalled bool

@@ -223,6 +223,13 @@ func (c *Conn) finish() {
 	c.server.remove(c)
 }
 
+// postpone takes a pause of this process out of the client's time.
+func (c *Conn) postpone(pause time.Duration, now time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.since = c.since.Add(min(pause, now.Sub(c.since)))
+}
+
 // expire ends a wait that has lasted too long.
 func (c *Conn) expire(now time.Time) {
 	limits := c.server.limits.Load()

@@ -19,6 +19,8 @@ import (
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/l7/rawio"
 )
 
 // surge is how many connections it takes for their end to be worth returning memory.
@@ -206,13 +208,18 @@ func (s *Server) sweepUntil(ctx context.Context) {
 	for peak := 0; ; {
 		l := s.limits.Load()
 		period := min(l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, lingerTime) / 4
+		period = max(period, 10*time.Millisecond)
+		due := time.Now().Add(period)
 		select {
 		case <-ctx.Done():
 			return
-		case now := <-time.After(max(period, 10*time.Millisecond)):
+		case <-time.After(period):
 			s.runners.dismiss(false)
-			conns := s.list()
+			conns, now := s.list(), time.Now()
 			for _, c := range conns {
+				if late := now.Sub(due); late > rawio.PauseThreshold {
+					c.postpone(late+period, now)
+				}
 				c.expire(now)
 			}
 			if peak = max(peak, len(conns)); peak >= surge && len(conns) < peak/4 {

@@ -107,6 +107,16 @@ func (r *Response) Bodiless() bool {
 	return r.Status < 200 || r.Status == http.StatusNoContent || r.Status == http.StatusNotModified
 }
 
+// IsEventStream reports whether the body is server-sent events.
+func (r *Response) IsEventStream() bool {
+	return HasPrefixFold(r.Header.Get("content-type"), "text/event-stream")
+}
+
+// HasPrefixFold reports whether text begins with prefix, in any case.
+func HasPrefixFold(text []byte, prefix string) bool {
+	return len(text) >= len(prefix) && EqualFold(text[:len(prefix)], prefix)
+}
+
 // AppendStatus appends a status line.
 func AppendStatus(dst []byte, status int) []byte {
 	dst = append(dst, "HTTP/1.1 "...)

@@ -21,6 +21,13 @@ func Errorf(status int, code, format string, args ...any) *Error {
 	return &Error{Status: status, Code: code, Message: fmt.Sprintf(format, args...)}
 }
 
+// RetryLater makes a 503 that SDKs retry.
+func RetryLater(code, format string, args ...any) *Error {
+	e := Errorf(http.StatusServiceUnavailable, code, format, args...)
+	e.RetryAfterSeconds = 1
+	return e
+}
+
 func (e *Error) Error() string { return e.Message }
 
 // About names the field at fault.

@@ -131,17 +131,3 @@ func (f *IDFinder) Scan(p []byte) string {
 	}
 	return id
 }
-
-// HasToken reports whether a piece of an event stream shows that generation has begun. Comments
-// don't, nor do the events with which the Responses API opens before prefill.
-func HasToken(route *Route, p []byte) bool {
-	if route.Is(Stores) {
-		return bytes.Contains(p, []byte("delta"))
-	}
-	for line := range bytes.Lines(p) {
-		if line[0] != ':' && !isSpace(line[0]) {
-			return true
-		}
-	}
-	return false
-}

@@ -44,17 +44,6 @@ func TestIDFinderInAnySplit(t *testing.T) {
 	}
 }
 
-func TestHasToken(t *testing.T) {
-	chat, _ := Find([]byte("/v1/chat/completions"))
-	create, _ := Find([]byte("/v1/responses"))
-	if HasToken(chat, []byte(": ping\n\n")) || !HasToken(chat, []byte(": ping\n\ndata: {}\n\n")) {
-		t.Error("only a data line is a token")
-	}
-	if HasToken(create, []byte("event: response.created\n")) || !HasToken(create, []byte("event: response.output_text.delta\n")) {
-		t.Error("only a delta is a token of a response")
-	}
-}
-
 func FuzzResponseScanners(f *testing.F) {
 	for body := range usageBodies {
 		f.Add([]byte(body), uint8(7))

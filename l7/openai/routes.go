@@ -22,9 +22,9 @@ const (
 	// Chat and Completion say how the local tokenizer reads the body.
 	Chat
 	Completion
-	// Stores marks the route that creates a response, and Stored those that name one in the path.
-	Stores
-	Stored
+	// CreatesResponse marks the route that creates a response, and NamesResponse those that name one in the path.
+	CreatesResponse
+	NamesResponse
 	// Anthropic routes use that API's error envelope.
 	Anthropic
 	// WebSocket marks a route that leaves HTTP.
@@ -62,9 +62,9 @@ const (
 var table = [...]Route{
 	{Name: "chat", Method: "POST", Path: "/v1/chat/completions", Traits: generation | Chat},
 	{Name: "completions", Method: "POST", Path: "/v1/completions", Traits: generation | Completion},
-	{Name: "responses", Method: "POST", Path: responses, Traits: generation | Stores},
-	{Name: "responses", Method: "GET", Path: responses + "/{id}", Traits: Stored | Cheap},
-	{Name: "responses", Method: "POST", Path: responses + "/{id}/cancel", Traits: Stored | Cheap},
+	{Name: "responses", Method: "POST", Path: responses, Traits: generation | CreatesResponse},
+	{Name: "responses", Method: "GET", Path: responses + "/{id}", Traits: NamesResponse | Cheap},
+	{Name: "responses", Method: "POST", Path: responses + "/{id}/cancel", Traits: NamesResponse | Cheap},
 	{Name: "messages", Method: "POST", Path: "/v1/messages", Traits: generation | Anthropic},
 	{Name: "count_tokens", Method: "POST", Path: "/v1/messages/count_tokens", Traits: JSON | Anthropic | Cheap},
 	{Name: "embeddings", Method: "POST", Path: "/v1/embeddings", Traits: JSON},
@@ -204,7 +204,7 @@ func (r *Route) Mounted(paths map[string]bool) bool {
 	switch {
 	case r.Is(WebSocket | Extra):
 		return true
-	case r.Is(Stored):
+	case r.Is(NamesResponse):
 		return paths[responses]
 	}
 	return paths[r.Path]

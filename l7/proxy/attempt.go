@@ -1,247 +1,205 @@
 package proxy
 
 import (
-	"errors"
+	"context"
 	"net/http"
-	"slices"
-	"sync/atomic"
-	"time"
 
 	"warmpath/l7/openai"
-	"warmpath/scheduler"
+	"warmpath/l7/record"
+	"warmpath/l7/router"
+	"warmpath/l7/stream"
 )
 
+// A failure is an attempt that gave the client no answer.
+type failure struct {
+	// leg is the one that failed. Its lease has finished.
+	leg *leg
+	// granted and denied are set if the router has been asked for another attempt already.
+	granted, denied bool
+}
+
+// keptAnswer is an engine's error. The client gets it if no later attempt reaches an answer.
+type keptAnswer struct {
+	*stream.Answer
+	placement router.Placement
+	status    int
+}
+
 // forward makes attempts until the client has a response, or there is no point in another.
-func (x *exchange) forward() *openai.Error {
-	var last *fault
-	for x.ctx.Err() == nil && x.gather(x.starts) {
-		f, err := x.attempt()
-		if f == nil || err != nil {
+func (x *exchange) forward(ctx context.Context) *openai.Error {
+	var last router.Outcome
+	for {
+		f, err := x.attempt(ctx)
+		if f.leg != nil {
+			last = f.leg.Outcome()
+		}
+		switch {
+		case f.leg == nil && err == nil:
+			return nil
+		case f.leg != nil && ctx.Err() == nil && !x.stream.Committed() && (f.granted || !f.denied && x.plan.Retry(&f.leg.Lease)):
+			continue
+		case x.kept != nil && ctx.Err() == nil && x.stream.Takes(x.kept.Answer):
+			x.plan.Placement = x.kept.placement
+			x.noteStatus(x.kept.Status, x.kept.status)
+			x.send(x.kept.Answer)
+			return nil
+		case err != nil && (err.Code != router.CodeNoEndpoint || last.End == router.Cancelled):
 			return err
 		}
-		if last = f; !f.retrying && !x.mayRetry(f) {
-			break
-		}
-		x.proxy.meters.count("warmpath_retries_total", "reason", string(f.kind))
+		x.record.EndedBy = record.Ending(last.End)
+		return errFailed(last)
 	}
-	if last == nil {
-		return errNoEndpoint(x.plan.eligible)
-	}
-	x.record.EndedBy = last.endedBy()
-	return last.answer()
 }
 
-// attempt reserves an endpoint, sends it the request and relays its response. It returns a fault
-// if that failed before the client had a byte, and an error if no endpoint could be reserved.
-func (x *exchange) attempt() (*fault, *openai.Error) {
-	l := &x.main
-	defer x.releaseLegs()
+// errFailed is what the client is told of a last attempt that failed. The details, which name the
+// endpoint, are in the log.
+func errFailed(o router.Outcome) *openai.Error {
+	switch o.End {
+	case router.Unreachable:
+		return openai.RetryLater(router.CodeNoEndpoint, "no endpoint accepted a connection")
+	case router.TimedOut:
+		return openai.Errorf(http.StatusGatewayTimeout, "engine_timeout", "the engine did not answer in time")
+	case router.Answered:
+		return openai.Errorf(http.StatusBadGateway, "engine_failed", "the engine answered %d", o.Status)
+	}
+	return openai.Errorf(http.StatusBadGateway, "engine_failed", "the engine closed the connection or sent no valid response")
+}
+
+// attempt reserves an endpoint, sends it the request and relays its response. It returns neither a
+// failure nor an error if the client has had its answer.
+func (x *exchange) attempt(ctx context.Context) (failure, *openai.Error) {
+	l := &x.first
+	if err := x.reserve(ctx, l, router.RoleBoth); err != nil {
+		return failure{}, err
+	}
+	defer l.cancel()
+	if l.Splits() {
+		return x.split(ctx, l)
+	}
+	return x.complete(l, x.plan.Body), nil
+}
+
+func (x *exchange) reserve(ctx context.Context, l *leg, role router.Role) *openai.Error {
 	x.countCopies(0)
-	if err := x.reserve(l); err != nil {
-		return nil, err
+	if err := x.plan.Reserve(ctx, role, &l.Lease); err != nil {
+		return err
 	}
-	if l.Role == RolePrefill && x.plan.owner == nil && x.route.Is(openai.Splits) {
-		return x.split()
-	}
-	return x.complete(l, x.plan.body), nil
-}
-
-// countCopies accounts for a rewritten body, and for so many bytes of further copies.
-func (x *exchange) countCopies(bytes int) {
-	if body := x.plan.body; len(body) > 0 && &body[0] != &x.request.Body[0] {
-		bytes += len(body)
-	}
-	x.client.CountCopies(bytes)
-}
-
-// releaseLegs is the one way out of an attempt.
-func (x *exchange) releaseLegs() {
-	// A session always ends with its client leaving.
-	if left := x.ctx.Err() != nil || x.record.EndedBy == EndedClient; left && x.main.ticket != nil && !x.route.Is(openai.WebSocket) {
-		x.main.hangUp()
-		x.main.ticket.Abandon()
-	}
-	x.main.release()
-	if x.prefill != nil {
-		x.prefill.release()
-		x.prefill = nil
-	}
-}
-
-// reserve takes a lease on one of the candidates, waiting if the scheduler says so.
-func (x *exchange) reserve(l *leg) *openai.Error {
-	p := x.plan
-	l.reset(x)
-	if x.route.Is(openai.Stored) && p.owner != nil && p.owner.Target.full() {
-		// A cancellation must not queue behind the work that it would end, so it goes uncounted.
-		l.bind(p.owner)
-		x.record.Attempts++
-		x.record.Endpoint, x.record.Pool, x.record.Affinity = l.Target.ID(), l.Pools[0], scheduler.AffinityNone.String()
-		return nil
-	}
-	err := x.proxy.opts.Scheduler.Acquire(x.ctx, &p.ask, l.ticket)
-	// A recall can overtake a request that has the new view already.
-	for errors.Is(err, scheduler.ErrRecalled) && x.view == x.proxy.view.Load() {
-		p.ask.Waited = l.ticket.Queued
-		err = x.proxy.opts.Scheduler.Acquire(x.ctx, &p.ask, l.ticket)
-	}
-	switch {
-	case err == nil:
-		p.ask.Waited = 0
-	case scheduler.RetryAfter(err) > 0:
-		code := "queue_full"
-		if errors.Is(err, scheduler.ErrQueueTimeout) {
-			code = "queue_timeout"
-		} else if errors.Is(err, scheduler.ErrOverloaded) {
-			code = "overloaded"
-		}
-		return &openai.Error{Status: http.StatusTooManyRequests, Code: code, Message: err.Error(),
-			RetryAfterSeconds: int(scheduler.RetryAfter(err) / time.Second)}
-	default:
-		p.ask.Waited = l.ticket.Queued
-		return errNoEndpoint(p.eligible)
-	}
-	l.bind(p.candidates[l.ticket.Index].member)
-	r := &x.record
-	r.Queue += l.ticket.Queued
-	r.Endpoint = l.Target.ID()
-	if x.prefill == nil {
-		r.Attempts++
-		r.Pool, r.Affinity, r.PredictedTokens = l.Pools[0], l.ticket.Affinity.String(), l.ticket.PredictedTokens
-		if slices.Contains(l.Pools, p.ask.Pool) {
-			r.Pool = p.ask.Pool
-		}
+	l.call = call{
+		engines: x.proxy.opts.Engines, ctx: ctx, client: x.conn, head: l.head[:0],
+		member: l.Member(), timeouts: &x.access.Settings().Timeouts, waiter: &l.Lease,
 	}
 	return nil
 }
 
-// complete sends the request on a reserved leg, and gives the client the response unless another
-// endpoint should be tried.
-func (x *exchange) complete(l *leg, body []byte) *fault {
-	l.head = x.appendRequestHead(l.head[:0], l.member, len(body), false)
-	first, f := l.open(body)
-	if f != nil {
-		return f
+// countCopies accounts for a rewritten body, and for so many bytes of further copies.
+func (x *exchange) countCopies(bytes int) {
+	if body := x.plan.Body; len(body) > 0 && &body[0] != &x.request.Body[0] {
+		bytes += len(body)
 	}
-	return x.deliver(l, first)
+	x.conn.CountCopies(bytes)
 }
 
-// deliver takes over from the head of the engine's response.
-func (x *exchange) deliver(l *leg, first []byte) *fault {
-	status := l.conn.Response.Status
-	if status == http.StatusSwitchingProtocols {
-		return x.tunnel(l, first)
-	}
-	if status >= 300 {
-		l.conn.StopUpload()
-		if f := l.judge(status); f != nil && x.worthRetrying(f) && x.mayRetry(f) {
-			f.retrying = true
-			return f
-		}
+// complete sends the request on a reserved leg, and gives the client the response unless another
+// endpoint should be tried.
+func (x *exchange) complete(l *leg, body []byte) failure {
+	l.head = x.appendRequestHead(l.head, l.member, len(body), false)
+	first, ok := l.open(body, x.plan.Route.Is(openai.WebSocket))
+	switch {
+	case !ok:
+		return failure{leg: l}
+	case l.source.Conn.Response.Status == http.StatusSwitchingProtocols:
+		x.tunnel(l, first)
+		return failure{}
 	}
 	return x.relay(l, first)
 }
 
-// worthRetrying reports whether another endpoint might answer otherwise than with this status.
-func (x *exchange) worthRetrying(f *fault) bool {
-	if slices.Contains(x.view.Retries.Statuses, f.status) {
-		return true
+// relay takes over from the head of the engine's response.
+func (x *exchange) relay(l *leg, first []byte) failure {
+	s, conn := &x.stream, l.source.Conn
+	if conn.Response.Status >= 300 {
+		conn.StopUpload()
 	}
-	return f.kind == faultRoute && slices.ContainsFunc(x.plan.eligible, func(o offer) bool {
-		return o.Target != f.target && x.plan.open(o) && o.Target.routes[x.route.Index].proven.Load()
-	})
-}
-
-// mayRetry rules the failed endpoint out, and reports whether to try another.
-func (x *exchange) mayRetry(f *fault) bool {
-	p, limits := x.plan, &x.view.Retries
-	if x.ctx.Err() != nil || f.kind == faultCancelled || limits.Attempts == 1 {
-		return false
+	var loans *stream.Loans
+	if x.proxy.opts.Engines.Relay != nil {
+		loans = &stream.Loans{Context: l.ctx, Client: x.conn, Metrics: x.proxy.opts.Metrics}
 	}
-	p.failed = append(p.failed, f.target)
-	if !x.gather(x.starts) {
-		return false
-	}
-	// A refused connection has cost no engine anything.
-	if f.kind == faultConnect {
-		return true
-	}
-	if p.sent++; p.sent >= limits.Attempts {
-		return false
-	}
-	if !x.proxy.retries.spend(limits) {
-		x.proxy.meters.retriesRefused.Inc()
-		return false
-	}
-	return true
-}
-
-// retryBudget keeps retries from multiplying the load on a fleet that is failing already.
-type retryBudget struct {
-	// owed is in thousandths of a retry. Retries add to it, and requests pay it off.
-	owed atomic.Int64
-}
-
-func (b *retryBudget) earn(r *Retries) {
-	for owed := b.owed.Load(); owed > 0; owed = b.owed.Load() {
-		if b.owed.CompareAndSwap(owed, max(0, owed-int64(r.Ratio*1000))) {
-			return
+	status := conn.Response.Status
+	x.relaying, x.fields = l, x.engineFields(&conn.Response)
+	s.Begin(&conn.Response, x.fields, x.plan.Route, x)
+	step := stream.Relay(s, s.Feed(first), &l.source, loans)
+	refused := step == stream.Refused
+	if refused {
+		l.Finish(router.Outcome{End: router.Answered, Status: s.Status()})
+		if l.ctx.Err() == nil && x.plan.Retry(&l.Lease) {
+			x.keep(s.Keep(), s.Status())
+			l.hangUp(s.Drained())
+			return failure{leg: l, granted: true}
 		}
+		step = stream.Relay(s, s.Pass(), &l.source, nil)
+	}
+
+	outcome := router.Outcome{End: router.Answered}
+	switch step {
+	case stream.Failed:
+		outcome = l.interrupted(router.Broken, s.Err())
+	case stream.ClientGone:
+		outcome.End = router.ClientLeft
+	}
+	outcome.Status, outcome.Committed = s.Status(), s.Committed()
+	if s.Usage.CachedKnown {
+		outcome.PromptTokens, outcome.CachedTokens = s.Usage.PromptTokens, s.Usage.CachedTokens
+	}
+	// The lease and the connection go back before the last write, so that the client's next request finds them.
+	buffer := conn.KeepBuffer()
+	defer buffer.Free()
+	l.hangUp(s.Drained())
+	l.Finish(outcome)
+	if step != stream.Ended && !s.Committed() {
+		return failure{leg: l, denied: refused}
+	}
+	x.noteStatus(status, s.Status())
+	x.record.EndedBy = record.Ending(outcome.End)
+	if step == stream.Ended {
+		x.wrote(s.Finish())
+	} else {
+		x.response.Abort()
+	}
+	return failure{}
+}
+
+func (x *exchange) keep(a *stream.Answer, status int) {
+	if a != nil && x.stream.Takes(a) {
+		x.kept = &keptAnswer{a, x.plan.Placement, status}
 	}
 }
 
-func (b *retryBudget) spend(r *Retries) bool {
-	for owed := b.owed.Load(); owed+1000 <= int64(r.Burst)*1000; owed = b.owed.Load() {
-		if b.owed.CompareAndSwap(owed, owed+1000) {
-			return true
-		}
+// noteStatus records a response's own status, and the one that its body amounts to.
+func (x *exchange) noteStatus(own, meant int) {
+	x.record.Status = own
+	if meant != own {
+		x.record.StreamError = meant
 	}
-	return false
 }
 
-type faultKind string
-
-const (
-	// faultConnect means that the engine was sent nothing.
-	faultConnect faultKind = "connect"
-	// faultBroken is a connection that ended early, or carried something other than HTTP.
-	faultBroken  faultKind = "broken"
-	faultTimeout faultKind = "timeout"
-	faultStatus  faultKind = "status"
-	// faultRoute is a status which suggests that the endpoint doesn't serve the route.
-	faultRoute     faultKind = "route"
-	faultCancelled faultKind = "cancelled"
-)
-
-// fault is why one leg failed.
-type fault struct {
-	kind   faultKind
-	target *Target
-	status int
-	// retrying is set when another attempt has been granted already.
-	retrying bool
-}
-
-func (f *fault) endedBy() EndedBy {
-	switch f.kind {
-	case faultCancelled:
-		return EndedClient
-	case faultTimeout:
-		return EndedTimeout
+// Committed implements stream.Observer. With no retry to come, the request's body is let go.
+func (x *exchange) Committed() {
+	x.dropPlan()
+	if l := x.relaying; l.source.Conn.Uploaded() && !x.stream.Whole() {
+		x.conn.ReleaseBody()
 	}
-	return EndedEngine
 }
 
-// answer is what the client is told if this was the last attempt. The details, which name the
-// endpoint, are in the log.
-func (f *fault) answer() *openai.Error {
-	switch f.kind {
-	case faultConnect:
-		return errRetryLater(codeNoEndpoint, "no endpoint accepted a connection")
-	case faultTimeout:
-		return openai.Errorf(http.StatusGatewayTimeout, "engine_timeout", "the engine did not answer in time")
-	case faultStatus, faultRoute:
-		return openai.Errorf(http.StatusBadGateway, "engine_failed", "the engine answered %d", f.status)
+// FirstToken implements stream.Observer.
+func (x *exchange) FirstToken() {
+	x.record.TTFT = x.relaying.FirstToken()
+	if x.record.TTFT > 0 {
+		x.proxy.opts.Recorder.FirstToken(x.record.TTFT)
 	}
-	return openai.Errorf(http.StatusBadGateway, "engine_failed", "the engine closed the connection or sent no valid response")
 }
+
+// Progress implements stream.Observer.
+func (x *exchange) Progress() { x.relaying.Progress() }
+
+// Created implements stream.Observer.
+func (x *exchange) Created(id string) { x.relaying.Created(id) }

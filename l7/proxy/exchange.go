@@ -1,7 +1,6 @@
 package proxy
 
 import (
-	"context"
 	"encoding/binary"
 	"encoding/hex"
 	"math/rand/v2"
@@ -12,47 +11,58 @@ import (
 	"warmpath/l7/edge"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
+	"warmpath/l7/record"
+	"warmpath/l7/router"
+	"warmpath/l7/stream"
 )
+
+// maxKeptBytes bounds the scratch space that a pooled object keeps.
+const maxKeptBytes = 4 << 10
 
 // exchange is one request and its response. One goroutine owns it.
 type exchange struct {
-	proxy   *Proxy
-	view    *view
-	ctx     context.Context
-	client  *edge.Conn
-	request *edge.Request
-	pass
-	// plan is nil once the request can't be sent again.
-	plan *plan
-	// main carries the response that the client gets, and prefill the other half of a split.
-	main    leg
-	prefill *leg
-
-	id     []byte
-	record Record
-	usage  openai.Usage
-	// started is set once the client has been sent a byte.
-	started   bool
-	keepAlive bool
-
+	visit
+	response edge.Response
+	stream   stream.Stream
+	// first is the leg that each attempt begins with.
+	first leg
+	// fields is scratch space for the header lines of one response at a time.
+	fields  []byte
 	idSpace [32]byte
-	// head is scratch space for one head at a time.
-	head []byte
+}
+
+// visit is the part of an exchange that starts empty for each request.
+type visit struct {
+	proxy   *Proxy
+	conn    *edge.Conn
+	request *edge.Request
+	id      []byte
+	access  router.Access
+	// inflated is set if the body came compressed.
+	inflated bool
+	// plan is nil once the request can't be sent again.
+	plan *router.Plan
+	// relaying is the leg whose response the stream has, and kept the last error that was retried.
+	relaying *leg
+	kept     *keptAnswer
+	record   record.Record
 }
 
 // Serve implements edge.Handler.
 func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
-	x := p.begin(c.Context(), r)
-	x.client = c
+	x := p.exchanges.Get().(*exchange)
+	x.visit = visit{proxy: p, conn: c, request: r, id: requestID(r, &x.idSpace)}
+	x.record.EndedBy, x.record.CachedTokens = record.EndedComplete, -1
+	x.response.Reset(c)
 	defer func() {
 		if cause := recover(); cause != nil {
-			p.meters.panics.Inc()
+			p.panics.Inc()
 			p.opts.Logger.Error("a request panicked", "request_id", string(x.id), "cause", cause, "stack", string(debug.Stack()))
+			x.record.EndedBy = record.EndedBalancer
 			x.refuse(openai.Errorf(http.StatusInternalServerError, "internal_error", "warmpath failed on this request; its log has the cause"))
 		}
-		keepAlive = x.keepAlive
-		x.observe()
-		x.recycle()
+		keepAlive = x.response.KeepAlive()
+		x.finish()
 	}()
 	if err := x.serve(); err != nil {
 		x.refuse(err)
@@ -60,75 +70,62 @@ func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
 	return
 }
 
-func (x *exchange) serve() *openai.Error {
-	r := x.request
-	if r.Err != nil {
-		x.route, _ = openai.Find(r.Path)
+func requestID(r *edge.Request, space *[32]byte) []byte {
+	if id := r.Header.Get("x-request-id"); len(id) > 0 {
+		return id
+	}
+	var random [16]byte
+	binary.LittleEndian.PutUint64(random[:], rand.Uint64())
+	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
+	return hex.AppendEncode(space[:0], random[:])
+}
+
+func (x *exchange) serve() (err *openai.Error) {
+	r, routing := x.request, x.proxy.opts.Router
+	x.access, err = routing.Authorize(&r.Request)
+	settings := x.access.Settings()
+	x.record.Route = x.access.Route
+	x.stream.Reset(&x.response, stream.Options{HeadWait: settings.Timeouts.StreamHead, Heartbeat: settings.Timeouts.Heartbeat})
+	switch {
+	case r.Err != nil:
 		return errUnreadable(r.Err)
-	}
-	if x.view.isPreflight(r) {
-		x.answer(http.StatusNoContent, "", nil)
+	case isPreflight(settings.CORSOrigins, r):
+		x.send(&stream.Answer{Status: http.StatusNoContent, Fields: x.ownFields()})
 		return nil
-	}
-	var err *openai.Error
-	if x.pass, err = x.view.admit(r); err != nil {
+	case err != nil:
 		return err
-	}
-	if r.Unread() {
-		return errRetryLater("config_changed", "the configuration changed while this request was arriving")
-	}
-	if x.route.Is(openai.Local) {
-		body, err := x.view.describeModels(x.pass.id)
+	case r.Unread():
+		return openai.RetryLater("config_changed", "the configuration changed while this request was arriving")
+	case x.access.Route.Is(openai.Local):
+		body, err := x.access.ListModels()
 		if err == nil {
-			x.answer(http.StatusOK, "application/json", body)
+			x.send(&stream.Answer{Status: http.StatusOK, Fields: append(x.ownFields(), jsonField...), Body: body})
 		}
 		return err
 	}
-	if err := x.decode(); err != nil {
+	if x.inflated, err = inflate(x.conn, r); err != nil {
 		return err
 	}
-	x.proxy.retries.earn(&x.view.Retries)
-	for {
-		if err = x.prepare(); err == nil {
-			err = x.forward()
-		}
-		if err == nil || !x.catchUp(err) {
-			return err
-		}
+	x.plan = x.proxy.plans.Get().(*router.Plan)
+	if err := routing.Plan(x.conn.Context(), &router.Request{Access: x.access, Head: &r.Request, Body: r.Body, Received: r.Received}, x.plan); err != nil {
+		return err
 	}
+	return x.forward(x.conn.Context())
 }
 
-// prepare settles, under one view, all that stays the same from one attempt to the next.
-func (x *exchange) prepare() *openai.Error {
-	x.plan.restart(x.request)
-	if err := x.chooseModel(); err != nil {
-		return err
+// inflate undoes the request's content coding, since the engines don't, and reports whether it had one.
+func inflate(c *edge.Conn, r *edge.Request) (bool, *openai.Error) {
+	coding := r.Header.Get("content-encoding")
+	switch {
+	case len(coding) == 0 || http1.EqualFold(coding, "identity"):
+		return false, nil
+	case !http1.EqualFold(coding, "gzip") && !http1.EqualFold(coding, "x-gzip"):
+		return false, openai.Errorf(http.StatusUnsupportedMediaType, "unsupported_encoding", "Content-Encoding %.40q is not supported: use gzip or none", coding)
 	}
-	if err := x.checkFeatures(); err != nil {
-		return err
+	if err := c.Inflate(); err != nil {
+		return false, errUnreadable(err)
 	}
-	x.describe()
-	if err := x.countTokens(); err != nil {
-		return err
-	}
-	if err := x.narrow(); err != nil {
-		return err
-	}
-	return x.rewrite()
-}
-
-func (p *Proxy) begin(ctx context.Context, r *edge.Request) *exchange {
-	x := p.exchanges.Get().(*exchange)
-	x.view, x.ctx, x.request = p.view.Load(), ctx, r
-	if x.id = r.Header.Get("x-request-id"); len(x.id) == 0 {
-		var random [16]byte
-		binary.LittleEndian.PutUint64(random[:], rand.Uint64())
-		binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
-		x.id = hex.AppendEncode(x.idSpace[:0], random[:])
-	}
-	x.record = Record{Time: r.Received, EndedBy: EndedComplete}
-	x.usage.Reset()
-	return x
+	return true, nil
 }
 
 // dropPlan lets go of everything that only another attempt would need.
@@ -136,77 +133,75 @@ func (x *exchange) dropPlan() {
 	if x.plan == nil {
 		return
 	}
-	x.plan.reset()
+	x.record.Decision = x.plan.Decision
+	x.plan.Reset()
 	x.proxy.plans.Put(x.plan)
-	x.plan = nil
+	x.plan, x.kept = nil, nil
 }
 
-func (x *exchange) recycle() {
+// finish records the request, and returns the exchange to its pool.
+func (x *exchange) finish() {
 	x.dropPlan()
-	x.view, x.ctx, x.client, x.request, x.pass, x.id = nil, nil, nil, nil, pass{}, nil
-	x.started, x.keepAlive, x.main.client = false, false, nil
-	if cap(x.head) > 4<<10 {
-		x.head = nil
+	r, p := &x.record, x.proxy
+	r.Time, r.Duration, r.Peer = x.request.Received, time.Since(x.request.Received), x.conn.Peer()
+	r.SetRequestID(x.id)
+	if usage := &x.stream.Usage; usage.PromptTokens > 0 {
+		r.PromptTokens = usage.PromptTokens
 	}
-	x.proxy.exchanges.Put(x)
+	if usage := &x.stream.Usage; usage.CachedKnown {
+		r.CachedTokens = usage.CachedTokens
+	}
+	p.opts.Recorder.Add(r)
+
+	x.visit = visit{}
+	x.response.Reset(nil)
+	x.stream.Reset(nil, stream.Options{})
+	x.first.Reset()
+	if cap(x.fields) > maxKeptBytes {
+		x.fields = nil
+	}
+	p.exchanges.Put(x)
 }
 
-func (x *exchange) elapsed() time.Duration { return time.Since(x.record.Time) }
-
-// refuse is the one place where a failure becomes a response.
+// refuse is the one place where a failure becomes a response, or a cut if the client has a head.
 func (x *exchange) refuse(err *openai.Error) {
-	if x.started {
-		x.keepAlive, x.record.EndedBy = false, EndedBalancer
-		x.client.Reset()
+	r := &x.record
+	if x.conn.Context().Err() != nil {
+		r.EndedBy = record.EndedClient
+	} else if r.EndedBy == record.EndedComplete {
+		r.EndedBy = record.EndedBalancer
+	}
+	if x.stream.Started() {
+		r.Status = x.response.Status()
+		x.response.Abort()
 		return
 	}
-	x.record.Error = err.Code
-	if x.ctx.Err() != nil {
-		x.record.Status, x.record.EndedBy, x.record.Error = statusClientLeft, EndedClient, ""
+	if r.EndedBy == record.EndedClient {
+		r.Status = record.StatusClientLeft
 		return
 	}
-	if x.record.EndedBy == EndedComplete {
-		x.record.EndedBy = EndedBalancer
-	}
-	x.startHead(err.Status)
+	r.Error = err.Code
+	route, fields := x.access.Route, append(x.ownFields(), jsonField...)
 	switch {
 	case err.RetryAfterSeconds > 0:
-		x.head = http1.AppendNumber(x.head, "Retry-After", int64(err.RetryAfterSeconds))
+		fields = http1.AppendNumber(fields, "Retry-After", int64(err.RetryAfterSeconds))
 	case err.Status == http.StatusUnauthorized:
-		x.head = http1.AppendField(x.head, "WWW-Authenticate", "Bearer")
+		fields = http1.AppendField(fields, "WWW-Authenticate", "Bearer")
 	case err.Status == http.StatusMethodNotAllowed:
-		x.head = http1.AppendField(x.head, "Allow", x.route.Method)
+		fields = http1.AppendField(fields, "Allow", route.Method)
 	}
-	x.sendWhole("application/json", err.Envelope(x.route != nil && x.route.Is(openai.Anthropic)))
+	x.send(&stream.Answer{Status: err.Status, Fields: fields, Body: err.Envelope(route != nil && route.Is(openai.Anthropic))})
 }
 
-// answer sends a response that no engine made.
-func (x *exchange) answer(status int, contentType string, body []byte) {
-	x.startHead(status)
-	x.sendWhole(contentType, body)
-}
+// send gives the client a response that is at hand.
+func (x *exchange) send(a *stream.Answer) { x.wrote(x.stream.Send(a)) }
 
-func (x *exchange) sendWhole(contentType string, body []byte) {
-	if contentType != "" {
-		x.head = http1.AppendField(x.head, "Content-Type", contentType)
-	}
-	if x.record.Status != http.StatusNoContent {
-		x.head = http1.AppendNumber(x.head, "Content-Length", int64(len(body)))
-	}
-	x.endHead(true)
-	if string(x.request.Method) == http.MethodHead {
-		body = nil
-	}
-	x.started = true
-	x.wrote(x.client.WriteLast(x.head, body))
-}
-
-// wrote notes the result of a write to the client, and reports whether it succeeded.
-func (x *exchange) wrote(err error) bool {
+// wrote notes the result of the last write to the client.
+func (x *exchange) wrote(err error) {
+	x.record.Status = x.response.Status()
 	if err != nil {
-		x.keepAlive, x.record.EndedBy = false, EndedClient
+		x.record.EndedBy = record.EndedClient
 	}
-	return err == nil
 }
 
 func errUnreadable(err *http1.Error) *openai.Error {
@@ -219,8 +214,4 @@ func errUnreadable(err *http1.Error) *openai.Error {
 		return &openai.Error{Status: err.Status, Code: "overloaded", Message: err.Cause, RetryAfterSeconds: 1}
 	}
 	return openai.Errorf(err.Status, "invalid_http", "%s", err.Cause)
-}
-
-func errRetryLater(code, message string) *openai.Error {
-	return &openai.Error{Status: http.StatusServiceUnavailable, Code: code, Message: message, RetryAfterSeconds: 1}
 }

@@ -8,8 +8,6 @@ import (
 	"net/http"
 	"strings"
 	"testing"
-
-	"warmpath/l7/upstream"
 )
 
 // openStream starts a stream through the proxy, and returns a function that passes one event
@@ -23,9 +21,8 @@ func openStream(tb testing.TB) (passEvent func()) {
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	must(err)
 	defer listener.Close()
-	r := newRig(tb, 0, Settings{})
-	target := NewTarget(TargetOptions{Address: upstream.Address{Network: "tcp", Location: listener.Addr().String()}})
-	r.Publish(&Snapshot{Members: []Member{{Target: target, Healthy: true}}})
+	r := newRig(tb, 0)
+	r.addMember(listener.Addr().String())
 
 	client, err := net.Dial("tcp", strings.TrimPrefix(r.url, "http://"))
 	must(err)

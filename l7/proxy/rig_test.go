@@ -11,10 +11,13 @@ import (
 	"testing"
 	"time"
 
+	"github.com/VictoriaMetrics/metrics"
 	"go.uber.org/goleak"
 
 	"warmpath/benchmarks/engine"
 	"warmpath/l7/edge"
+	"warmpath/l7/record"
+	"warmpath/l7/router"
 	"warmpath/l7/upstream"
 	"warmpath/scheduler"
 )
@@ -23,37 +26,56 @@ func TestMain(m *testing.M) {
 	goleak.VerifyTestMain(m, goleak.IgnoreAnyFunction("github.com/cloudwego/netpoll.(*defaultPoll).Wait"))
 }
 
-// rig is a proxy behind a real edge, over simulated engines. It has no probes.
+// rig is a proxy and its router behind a real edge, over simulated engines. It has no probes.
 type rig struct {
-	*Proxy
-	t       testing.TB
-	url     string
-	client  *http.Client
-	engines []*engine.Server
-	members []Member
+	*router.Router
+	t         testing.TB
+	scheduler *scheduler.Scheduler
+	caller    *Engines
+	recorder  *record.Recorder
+	url       string
+	client    *http.Client
+	engines   []*engine.Server
+	members   []router.Member
 }
 
-func newRig(t testing.TB, engines int, settings Settings) *rig {
-	t.Helper()
-	logger := slog.New(slog.DiscardHandler)
-	r := &rig{t: t, client: &http.Client{Transport: &http.Transport{}}}
-	r.Proxy = New(Options{Scheduler: scheduler.New(scheduler.Options{Policy: scheduler.PolicyLeastLoad}), Logger: logger})
-	for range engines {
-		e := engine.StartFor(t, engine.Options{})
-		address, err := upstream.ParseAddress(e.URL)
-		if err != nil {
-			t.Fatal(err)
-		}
-		r.engines = append(r.engines, e)
-		r.members = append(r.members, Member{Target: NewTarget(TargetOptions{Address: address}), Healthy: true, Models: []Model{{ID: "demo"}}})
-	}
-	r.Publish(&Snapshot{Settings: settings, Members: r.members})
+type noTokenizer struct{}
 
+func (noTokenizer) Has(string) bool            { return false }
+func (noTokenizer) Allows(string) (bool, bool) { return true, true }
+func (noTokenizer) Tokenize(context.Context, router.TokenRequest, *router.Tokens) error {
+	return nil
+}
+
+func (r *rig) addMember(address string) {
+	parsed, err := upstream.ParseAddress(address)
+	if err != nil {
+		r.t.Fatal(err)
+	}
+	target := router.NewTarget(router.TargetOptions{URL: parsed.String(), Connections: upstream.NewPool(parsed)})
+	r.members = append(r.members, router.Member{Target: target, Healthy: true, Models: []router.Model{{ID: "demo"}}})
+	r.Update(router.Update{Changed: r.members})
+}
+
+func newRig(t testing.TB, engines int) *rig {
+	t.Helper()
+	logger, set := slog.New(slog.DiscardHandler), metrics.NewSet()
+	r := &rig{
+		t: t, client: &http.Client{Transport: &http.Transport{}}, caller: NewEngines(nil, logger, set), recorder: record.NewRecorder(set),
+		scheduler: scheduler.New(scheduler.Options{Policy: scheduler.PolicyLeastLoad}),
+	}
+	r.Router = router.New(router.Options{Scheduler: r.scheduler, Tokenizer: noTokenizer{}, Caller: r.caller, Logger: logger})
+	for range engines {
+		r.engines = append(r.engines, engine.StartFor(t, engine.Options{}))
+		r.addMember(r.engines[len(r.engines)-1].URL)
+	}
+
+	handler := New(Options{Router: r.Router, Engines: r.caller, Recorder: r.recorder, Logger: logger})
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	if err != nil {
 		t.Fatal(err)
 	}
-	server, err := edge.Start(edge.Options{Handler: r.Proxy, Listeners: []net.Listener{listener}, Logger: logger})
+	server, err := edge.Start(edge.Options{Handler: handler, Listeners: []net.Listener{listener}, Logger: logger})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -72,8 +94,8 @@ func newRig(t testing.TB, engines int, settings Settings) *rig {
 		running.Wait()
 		for _, m := range r.members {
 			m.Target.Retire()
-			if m.Target.Inflight() != 0 || m.Target.waiting.Load() != 0 {
-				t.Errorf("%s still counts %d requests, %d of them waiting", m.Target.ID(), m.Target.Inflight(), m.Target.waiting.Load())
+			if m.Target.Inflight() != 0 || m.Target.Health().Waiting() != 0 {
+				t.Errorf("%s still counts %d requests, %d of them waiting", m.Target.ID(), m.Target.Inflight(), m.Target.Health().Waiting())
 			}
 		}
 	})
@@ -81,11 +103,11 @@ func newRig(t testing.TB, engines int, settings Settings) *rig {
 }
 
 // hold takes n leases on a target until the test ends.
-func (r *rig) hold(target *Target, n int) {
+func (r *rig) hold(target *router.Target, n int) {
 	for range n {
 		ticket := new(scheduler.Ticket)
 		request := &scheduler.Request{PromptTokens: 1, Streamed: true, Candidates: []*scheduler.Endpoint{target.Endpoint}}
-		if err := r.opts.Scheduler.Acquire(r.t.Context(), request, ticket); err != nil {
+		if err := r.scheduler.Acquire(r.t.Context(), request, ticket); err != nil {
 			r.t.Fatal(err)
 		}
 		ticket.FirstToken()
@@ -110,13 +132,4 @@ func (r *rig) chat(ctx context.Context, streamed bool) (status int, body string,
 	defer response.Body.Close()
 	all, err := io.ReadAll(response.Body)
 	return response.StatusCode, string(all), err
-}
-
-func eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(20 * time.Second); !holds(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("timed out waiting until %s", what)
-		}
-	}
 }

@@ -1,212 +1,143 @@
 package proxy
 
 import (
-	"bytes"
 	"context"
-	"math/rand/v2"
 	"net/http"
-	"strconv"
+	"slices"
 	"sync"
 
+	"warmpath/l7/http1"
 	"warmpath/l7/openai"
+	"warmpath/l7/router"
+	"warmpath/l7/stream"
 )
-
-// maxPrefillAnswer bounds a prefill engine's response, which lists a block id for every block.
-const maxPrefillAnswer = 16 << 20
 
 // maxRooms bounds the prompts of a SGLang batch, each of which adds a room to the body.
 const maxRooms = 16384
 
-const nixlPrefillParams = `{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,` +
-	`"remote_block_ids":null,"remote_host":null,"remote_port":null}`
-
 // split runs an attempt whose lease is on a prefill endpoint. That leg was placed by affinity;
-// the decode leg is placed by load, and becomes the main one.
-func (x *exchange) split() (*fault, *openai.Error) {
-	prefill := x.main
-	x.prefill, x.main = &prefill, leg{}
-	x.record.PrefillEndpoint = prefill.Target.ID()
-	// However the client asked, a prefill engine answers as soon as its prefill is done.
-	prefill.streamed = true
-	if prefill.Protocol == ProtocolSGLang {
-		return x.splitAtOnce(&prefill)
+// the decode leg is placed by load, and answers the client.
+func (x *exchange) split(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+	if prefill.member.Protocol == router.ProtocolSGLang {
+		return x.splitAtOnce(ctx, prefill)
 	}
-	return x.splitInTurn(&prefill)
-}
-
-// reserveDecode takes the main leg's lease.
-func (x *exchange) reserveDecode(prefill *leg) *openai.Error {
-	if !x.gather(func(o offer) bool { return o.Role == RoleDecode && o.Protocol == prefill.Protocol }) {
-		return errNoEndpoint(x.plan.eligible)
-	}
-	x.plan.ask.DecodeOnly = true
-	defer func() { x.plan.ask.DecodeOnly = false }()
-	return x.reserve(&x.main)
+	return x.splitInTurn(ctx, prefill)
 }
 
 // splitInTurn is vLLM's sequence: the prefill's answer says where the decode finds the KV cache.
-func (x *exchange) splitInTurn(prefill *leg) (*fault, *openai.Error) {
-	body := oneTokenCopy(x.route, x.plan.body)
+func (x *exchange) splitInTurn(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+	body := oneTokenCopy(x.plan.Route, x.plan.Body)
 	x.countCopies(len(body))
-	prefill.head = x.appendRequestHead(prefill.head[:0], prefill.member, len(body), true)
-	first, f := prefill.open(body)
-	if f != nil {
-		return f, nil
+	prefill.head = x.appendRequestHead(prefill.head, prefill.member, len(body), true)
+	answer, ok := prefill.prefill(x.plan.Route, body)
+	if !ok {
+		return x.prefillFailed(prefill, answer), nil
 	}
-	if prefill.conn.Response.Status >= 300 {
-		return x.deliver(prefill, first), nil
+	decode := new(leg)
+	if err := x.reserve(ctx, decode, router.RoleDecode); err != nil {
+		return failure{}, err
 	}
-	answer, f := prefill.finishPrefill(first)
-	if f != nil {
-		return f, nil
-	}
-	if err := x.reserveDecode(prefill); err != nil {
-		return nil, err
-	}
-	x.prefill = nil
+	defer decode.cancel()
 	// Without parameters the decode engine computes the prompt itself, which is slower but right.
-	params := openai.Edit{Key: "kv_transfer_params", Value: openai.Member(answer, "kv_transfer_params")}
-	return x.complete(&x.main, openai.Rewrite(x.plan.body, params)), nil
-}
-
-// oneTokenCopy is the request that makes vLLM prefill, and keep the blocks for another engine.
-func oneTokenCopy(route *openai.Route, body []byte) []byte {
-	one := []byte("1")
-	edits := []openai.Edit{
-		{Key: "stream", Value: []byte("false")},
-		{Key: "stream_options"},
-		{Key: "kv_transfer_params", Value: []byte(nixlPrefillParams)},
-	}
-	limits := []openai.Edit{
-		{Key: "max_tokens", Value: one},
-		{Key: "max_completion_tokens", Value: one, IfPresent: true},
-		{Key: "min_tokens", Value: []byte("0"), IfPresent: true},
-	}
-	switch sampling := openai.Member(body, "sampling_params"); {
-	case route.Is(openai.Stores):
-		limits = []openai.Edit{{Key: "max_output_tokens", Value: one}, {Key: "store", Value: []byte("false")}, {Key: "background"}}
-	case bytes.HasPrefix(sampling, []byte("{")):
-		limits = []openai.Edit{{Key: "sampling_params", Value: openai.Rewrite(sampling, limits...)}}
-	}
-	return openai.Rewrite(body, append(edits, limits...)...)
-}
-
-// finishPrefill reads a prefill engine's successful answer, and releases the leg.
-func (l *leg) finishPrefill(first []byte) ([]byte, *fault) {
-	defer l.release()
-	answer, err := l.readAll(first, maxPrefillAnswer)
-	if err != nil {
-		return nil, l.fail(faultBroken, err)
-	}
-	l.firstToken()
-	l.succeeded()
-	var usage openai.Usage
-	if usage.Scan(answer); usage.CachedKnown && usage.PromptTokens > 0 {
-		l.ticket.Usage(usage.PromptTokens, usage.CachedTokens)
-	}
-	return answer, nil
+	params := openai.Edit{Key: "kv_transfer_params", Value: openai.Member(answer.body, "kv_transfer_params")}
+	return x.complete(decode, openai.Rewrite(x.plan.Body, params)), nil
 }
 
 // splitAtOnce is SGLang's sequence: both engines get the request together, and meet in a room.
 // Each would wait for the other for minutes, so when one fails the other is cancelled.
-func (x *exchange) splitAtOnce(prefill *leg) (*fault, *openai.Error) {
-	if x.plan.decoded.Batch > maxRooms {
-		return nil, openai.Errorf(http.StatusBadRequest, "batch_too_large", "a batch can have at most %d prompts", maxRooms)
+func (x *exchange) splitAtOnce(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+	if x.plan.Batch() > maxRooms {
+		return failure{}, openai.Errorf(http.StatusBadRequest, "batch_too_large", "a batch can have at most %d prompts", maxRooms)
 	}
-	if err := x.reserveDecode(prefill); err != nil {
-		return nil, err
+	decode := new(leg)
+	if err := x.reserve(ctx, decode, router.RoleDecode); err != nil {
+		return failure{}, err
 	}
-	decode := &x.main
-	ctx, cancel := context.WithCancel(x.ctx)
+	defer decode.cancel()
+	ctx, cancel := context.WithCancelCause(ctx)
 	prefill.ctx, decode.ctx, prefill.client, decode.client = ctx, ctx, nil, nil
-	room := bootstrapEdits(prefill.member, x.plan.decoded.Batch)
-	body := openai.Rewrite(x.plan.body, append(room, rankEdit("routed_dp_rank", prefill))...)
-	decodeBody := openai.Rewrite(x.plan.body,
-		append(room, rankEdit("routed_dp_rank", decode), rankEdit("disagg_prefill_dp_rank", prefill))...)
+	room := bootstrapEdits(prefill.member, x.plan.Batch())
+	body := openai.Rewrite(x.plan.Body, append(room, rankEdit("routed_dp_rank", prefill.member))...)
+	decodeBody := openai.Rewrite(x.plan.Body,
+		append(room, rankEdit("routed_dp_rank", decode.member), rankEdit("disagg_prefill_dp_rank", prefill.member))...)
 	x.countCopies(len(body) + len(decodeBody))
-	prefill.head = x.appendRequestHead(prefill.head[:0], prefill.member, len(body), true)
+	prefill.head = x.appendRequestHead(prefill.head, prefill.member, len(body), true)
 
 	var (
 		running sync.WaitGroup
-		failure prefillFailure
+		answer  *prefillAnswer
+		ok      bool
+		route   = x.plan.Route
 	)
 	stop := func() {
-		cancel()
+		cancel(errOtherLeg)
 		running.Wait()
 	}
 	defer stop()
 	running.Go(func() {
-		if failure = prefill.runPrefill(body); failure.fault != nil {
-			cancel()
+		if answer, ok = prefill.prefill(route, body); !ok {
+			cancel(errOtherLeg)
 		}
 	})
 	f := x.complete(decode, decodeBody)
-	if f == nil || f.kind != faultCancelled {
+	outcome := decode.Outcome()
+	if outcome.End == router.Answered && outcome.Status < 300 {
+		cancel(errDecoded)
+	}
+	if f.leg == nil || outcome.End != router.Cancelled {
 		return f, nil
 	}
 	stop()
-	if failure.fault == nil {
-		return f, nil
-	}
-	if f = failure.fault; failure.body == nil {
-		return f, nil
-	}
-	if f.retrying = x.worthRetrying(f) && x.mayRetry(f); f.retrying {
-		return f, nil
-	}
-	x.record.Endpoint = prefill.Target.ID()
-	x.answer(f.status, failure.contentType, failure.body)
-	return nil, nil
+	return x.prefillFailed(prefill, answer), nil
 }
 
-// prefillFailure is a concurrent prefill's fault, with the engine's own error if it sent one.
-type prefillFailure struct {
-	fault       *fault
-	contentType string
-	body        []byte
+// prefillAnswer is a prefill engine's whole response.
+type prefillAnswer struct {
+	head http1.Response
+	body []byte
 }
 
-func (l *leg) runPrefill(body []byte) (failure prefillFailure) {
-	defer l.release()
-	first, f := l.open(body)
-	if f != nil {
-		return prefillFailure{fault: f}
+// prefill runs a prefill leg to its end, and finishes its lease. If it fails, the answer is the
+// engine's error, or nil.
+func (l *leg) prefill(route *openai.Route, body []byte) (_ *prefillAnswer, ok bool) {
+	first, ok := l.open(body, false)
+	if !ok {
+		return nil, false
 	}
-	response := &l.conn.Response
-	if response.Status < 300 {
-		_, failure.fault = l.finishPrefill(first)
-		return failure
+	a := &prefillAnswer{head: l.source.Conn.Response}
+	a.head.Header = nil
+	for _, f := range l.source.Conn.Response.Header {
+		a.head.Header = append(a.head.Header, http1.Field{Name: slices.Clone(f.Name), Value: slices.Clone(f.Value)})
 	}
-	l.judge(response.Status)
-	failure.fault = &fault{kind: faultStatus, target: l.Target, status: response.Status}
-	failure.contentType = string(response.Header.Get("content-type"))
-	failure.body, _ = l.readAll(first, maxPrefillAnswer)
-	return failure
-}
-
-// bootstrapEdits name a new room on the prefill engine, or one for each prompt of a batch.
-func bootstrapEdits(prefill *member, batch int) []openai.Edit {
-	each := func(value func() []byte) []byte {
-		if batch == 0 {
-			return value()
+	var err error
+	if a.body, err = l.readAll(first); err != nil {
+		l.Finish(l.interrupted(router.Broken, err))
+		return nil, false
+	}
+	outcome := router.Outcome{End: router.Answered, Status: a.head.Status}
+	if a.head.Status < 300 && a.head.IsEventStream() {
+		var events openai.Events
+		events.Scan(route, a.body)
+		outcome.Status = max(outcome.Status, events.Status)
+	}
+	ok = outcome.Status < 300
+	if ok {
+		var usage openai.Usage
+		if usage.Scan(a.body); usage.CachedKnown {
+			outcome.PromptTokens, outcome.CachedTokens = usage.PromptTokens, usage.CachedTokens
 		}
-		values := make([][]byte, batch)
-		for i := range values {
-			values[i] = value()
-		}
-		return append(append([]byte("["), bytes.Join(values, []byte(","))...), ']')
+		l.FirstToken()
 	}
-	return []openai.Edit{
-		{Key: "bootstrap_host", Value: each(func() []byte { return openai.Quote(prefill.Target.address.Hostname()) })},
-		{Key: "bootstrap_port", Value: each(func() []byte { return strconv.AppendInt(nil, int64(prefill.BootstrapPort), 10) })},
-		{Key: "bootstrap_room", Value: each(func() []byte { return strconv.AppendInt(nil, rand.Int64(), 10) })},
-	}
+	l.Finish(outcome)
+	return a, ok
 }
 
-// rankEdit gives a leg's data-parallel rank, if it has one.
-func rankEdit(key string, l *leg) openai.Edit {
-	if l.Target.rank == "" {
-		return openai.Edit{Key: key}
+// prefillFailed keeps a prefill engine's error for the client, in case there is no other attempt.
+func (x *exchange) prefillFailed(prefill *leg, a *prefillAnswer) failure {
+	if a != nil && x.plan != nil {
+		x.plan.Endpoint = x.plan.PrefillEndpoint
+		answer := &stream.Answer{Status: a.head.Status, Fields: slices.Clone(x.engineFields(&a.head)), Body: a.body, Events: a.head.IsEventStream()}
+		x.keep(answer, prefill.Outcome().Status)
 	}
-	return openai.Edit{Key: key, Value: []byte(l.Target.rank)}
+	return failure{leg: prefill}
 }

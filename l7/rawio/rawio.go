@@ -6,8 +6,13 @@ package rawio
 
 import (
 	"syscall"
+	"time"
 	"unsafe"
 )
+
+// PauseThreshold is how late a timeout must be noticed for this process to count as having been
+// paused. The other side is not to blame for that silence.
+const PauseThreshold = 250 * time.Millisecond
 
 // MaxParts is the most slices that one Write sends.
 const MaxParts = 8

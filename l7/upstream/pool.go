@@ -7,6 +7,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"warmpath/l7/rawio"
 )
 
 // maxIdle bounds the unused connections kept to one engine.
@@ -26,6 +28,9 @@ type Pool struct {
 
 // NewPool returns an empty pool.
 func NewPool(address Address) *Pool { return &Pool{address: address} }
+
+// Address is where the pool connects to.
+func (p *Pool) Address() *Address { return &p.address }
 
 // SetTLS sets the configuration of future TLS connections. Nil means the system's roots.
 func (p *Pool) SetTLS(config *tls.Config) { p.tlsConfig.Store(config) }
@@ -49,8 +54,18 @@ func (p *Pool) Idle(since time.Time) *Conn {
 	}
 }
 
-// Dial opens a new connection.
+// Dial opens a new connection. A timeout that is noticed late was this process's own pause, and
+// starts once more.
 func (p *Pool) Dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
+	began := time.Now()
+	c, err := p.dial(ctx, timeout)
+	if err != nil && ctx.Err() == nil && time.Since(began) > timeout+rawio.PauseThreshold {
+		return p.dial(ctx, timeout)
+	}
+	return c, err
+}
+
+func (p *Pool) dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, timeout)
 	defer cancel()
 	// A dial needs a deep stack, which the caller would otherwise keep for its whole stream.

@@ -13,7 +13,7 @@ import (
 	"text/tabwriter"
 
 	"warmpath/assets/textfile"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 	"warmpath/scheduler"
 )
 
@@ -55,14 +55,14 @@ func runExplain(ctx context.Context, e *env, args []string) error {
 	if *asJSON {
 		return e.printJSON(answer)
 	}
-	var explanation proxy.Explanation
+	var explanation router.Explanation
 	if err := json.Unmarshal(answer, &explanation); err != nil {
 		return err
 	}
 	return writeExplanation(e.stdout, &explanation)
 }
 
-func writeExplanation(w io.Writer, x *proxy.Explanation) error {
+func writeExplanation(w io.Writer, x *router.Explanation) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	count, rule := "about ", ""
 	if x.Exact {

@@ -1,10 +1,10 @@
-package proxy
+package router
 
 import (
 	"cmp"
 	"time"
 
-	"warmpath/guards/breaker"
+	"warmpath/guards/health"
 	"warmpath/scheduler/rules"
 )
 
@@ -38,7 +38,7 @@ type Settings struct {
 
 	Timeouts Timeouts
 	Retries  Retries
-	Breaker  breaker.Options
+	Breaker  Breaker
 	Learning Learning
 }
 
@@ -66,7 +66,7 @@ type Timeouts struct {
 	// The default is 2 min.
 	Stall time.Duration
 	// StreamHead is how long a stream's head is held for its first event. Engines send the head
-	// before their prefill, and only while it is held can the request go elsewhere.
+	// before their prefill, and only while it is held can an error have a status of its own.
 	// The default is 1 s.
 	StreamHead time.Duration
 	// Heartbeat, if set, is the silence after which an event stream gets a comment line.
@@ -87,6 +87,17 @@ type Retries struct {
 	// Each request earns Ratio retries (default 0.2), and up to Burst are saved (default 1000).
 	Ratio float64
 	Burst int
+}
+
+// Breaker tunes ejection and recovery. health.Options describes the fields.
+type Breaker struct {
+	Failures                         int
+	Cooldown, MaxCooldown, SlowStart time.Duration
+}
+
+func (s *Settings) health() health.Options {
+	b := &s.Breaker
+	return health.Options{Failures: b.Failures, Cooldown: b.Cooldown, MaxCooldown: b.MaxCooldown, SlowStart: b.SlowStart, Stall: s.Timeouts.Stall}
 }
 
 // Learning governs how an endpoint's answers show that it can't serve a route.

@@ -1,4 +1,4 @@
-package proxy
+package router
 
 import (
 	"bytes"
@@ -12,6 +12,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"warmpath/guards/health"
 	"warmpath/l7/openai"
 )
 
@@ -67,8 +68,8 @@ func (o *owners) find(id string, members []*member) *member {
 }
 
 // ExportOwners serialises which endpoint holds each stored response, for a successor process.
-func (p *Proxy) ExportOwners() []byte {
-	o := &p.owners
+func (r *Router) ExportOwners() []byte {
+	o := &r.owners
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	data := []byte(ownersFormat)
@@ -81,12 +82,12 @@ func (p *Proxy) ExportOwners() []byte {
 }
 
 // ImportOwners merges in another process's ExportOwners. It may be repeated, and under traffic.
-func (p *Proxy) ImportOwners(data []byte) error {
+func (r *Router) ImportOwners(data []byte) error {
 	pairs, ok := bytes.CutPrefix(data, []byte(ownersFormat))
 	if !ok || len(pairs)%16 != 0 {
 		return errors.New("the table of response owners is damaged, or of an unknown version")
 	}
-	o := &p.owners
+	o := &r.owners
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	for ; len(pairs) > 0; pairs = pairs[16:] {
@@ -98,50 +99,49 @@ func (p *Proxy) ImportOwners(data []byte) error {
 	return nil
 }
 
-// findOwner pins a request that names a stored response to the endpoint that holds it.
-func (x *exchange) findOwner() *openai.Error {
-	id := string(x.pass.id)
-	if x.route.Is(openai.Stores) {
-		id = x.plan.decoded.PreviousResponseID
+// findOwner returns the member that holds the stored response which the request names. It is nil if
+// nobody holds it, since any engine can then say so in its own words.
+func (p *Plan) findOwner(ctx context.Context) (*member, *openai.Error) {
+	id := string(p.request.Access.id)
+	if p.Route.Is(openai.CreatesResponse) {
+		id = p.decoded.PreviousResponseID
 	}
 	if !openai.ValidID(id) {
-		return nil
+		return nil, nil
 	}
-	owner, complete := x.proxy.owners.find(id, x.view.members), true
-	if owner == nil && x.client != nil {
-		owner, complete = x.searchOwner(id)
+	owner, complete := p.router.owners.find(id, p.view.members), true
+	if owner == nil && !p.request.dryRun {
+		owner, complete = p.router.searchOwner(ctx, id, p.view.members, p.call(http.MethodGet, "/v1/responses/"+id))
 	}
-	switch x.plan.owner = owner; {
-	case owner != nil && (!owner.Healthy || owner.Target.Closed()):
-		return errRetryLater("owner_unavailable", "the endpoint that holds response "+id+" is down or drained")
+	switch {
+	case owner != nil && owner.status() >= health.Down:
+		return nil, openai.RetryLater("owner_unavailable", "the endpoint that holds response %s is down or drained", id)
 	case owner == nil && !complete:
-		return errRetryLater("owner_unavailable", "not every endpoint could be asked for response "+id)
+		return nil, openai.RetryLater("owner_unavailable", "not every endpoint could be asked for response %s", id)
 	}
-	// If nobody holds it, any engine can say so in its own words.
-	return nil
+	return owner, nil
 }
 
 // searchOwner asks every engine for a response that another balancer may have placed. Putting
 // the endpoint into the id would spare this, but would change the engine's response.
-func (x *exchange) searchOwner(id string) (owner *member, complete bool) {
-	route, _ := openai.Find([]byte("/v1/responses/" + id))
+func (r *Router) searchOwner(ctx context.Context, id string, members []*member, call Call) (owner *member, complete bool) {
+	route, _ := openai.Find([]byte(call.Path))
 	var holders []*member
-	for _, m := range x.view.members {
-		if m.Healthy && m.Role != RolePrefill && m.obstacle(route) == noObstacle {
+	for _, m := range members {
+		if m.Healthy && m.Role != RolePrefill && m.obstacles[route.Index] == noObstacle {
 			holders = append(holders, m)
 		}
 	}
 	if len(holders) < 2 {
 		return nil, true
 	}
-	searches := &x.proxy.owners.searches
-	defer searches.Add(-1)
-	if searches.Add(1) > maxSearches {
+	defer r.owners.searches.Add(-1)
+	if r.owners.searches.Add(1) > maxSearches {
 		return nil, false
 	}
-	x.proxy.meters.ownerSearches.Inc()
+	r.counters.ownerSearches.Inc()
 
-	ctx, cancel := context.WithTimeout(x.ctx, searchTimeout)
+	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
 	var (
 		asking     sync.WaitGroup
@@ -149,11 +149,11 @@ func (x *exchange) searchOwner(id string) (owner *member, complete bool) {
 		found      atomic.Pointer[member]
 		unanswered atomic.Bool
 	)
-	caller := x.caller()
 	for range min(searchWidth, len(holders)) {
 		asking.Go(func() {
 			for i := int(next.Add(1)) - 1; i < len(holders) && found.Load() == nil; i = int(next.Add(1)) - 1 {
-				switch status, _, _ := caller.call(ctx, holders[i], http.MethodGet, "/v1/responses/"+id, nil); {
+				status, _, _ := r.opts.Caller.Call(ctx, &holders[i].Member, call)
+				switch {
 				case status == http.StatusOK:
 					found.CompareAndSwap(nil, holders[i])
 					cancel()
@@ -164,8 +164,9 @@ func (x *exchange) searchOwner(id string) (owner *member, complete bool) {
 		})
 	}
 	asking.Wait()
-	if owner = found.Load(); owner != nil {
-		x.proxy.owners.record(id, owner.Target)
+	owner = found.Load()
+	if owner != nil {
+		r.owners.record(id, owner.Target)
 	}
 	return owner, !unanswered.Load()
 }

@@ -1,4 +1,4 @@
-package proxy
+package router
 
 import (
 	"cmp"
@@ -26,19 +26,23 @@ type card struct {
 	ContextTokens int     `json:"max_model_len,omitempty"`
 }
 
-// cards lists the models that a healthy endpoint serves, and their aliases, by name.
-func (v *view) cards() []card {
+// listCards lists the models that a healthy endpoint serves, and their aliases, by name.
+func (v *view) listCards() []card {
 	cards := map[string]card{}
-	for name, m := range v.models {
-		c := card{ID: name, Object: "model", Created: m.Created, OwnedBy: cmp.Or(m.OwnedBy, "warmpath")}
-		if m.Parent != "" {
-			c.Parent = &m.Parent
+	for _, m := range v.members {
+		if !m.Healthy {
+			continue
 		}
-		for _, o := range m.offers {
-			if o.Healthy {
-				c.ContextTokens = max(c.ContextTokens, o.contextTokens)
-				cards[name] = c
+		for name, listed := range m.listed {
+			c, known := cards[name]
+			if !known {
+				c = card{ID: name, Object: "model", Created: listed.Created, OwnedBy: cmp.Or(listed.OwnedBy, "warmpath")}
+				if listed.Parent != "" {
+					c.Parent = new(listed.Parent)
+				}
 			}
+			c.ContextTokens = max(c.ContextTokens, listed.ContextTokens)
+			cards[name] = c
 		}
 	}
 	served := maps.Clone(cards)
@@ -60,8 +64,9 @@ func (v *view) cards() []card {
 	return sorted
 }
 
-// describeModels is the body of /v1/models, or of /v1/models/{id}.
-func (v *view) describeModels(id []byte) ([]byte, *openai.Error) {
+// ListModels is the body of /v1/models, or of /v1/models/{id}.
+func (a *Access) ListModels() ([]byte, *openai.Error) {
+	v, id := a.view, a.id
 	cards := v.cards()
 	var answer any = struct {
 		Object string `json:"object"`
@@ -82,7 +87,11 @@ func (v *view) describeModels(id []byte) ([]byte, *openai.Error) {
 	return body, nil
 }
 
+// errUnknownModel is a 404, which SDKs don't retry, only if every endpoint has told its models.
 func (v *view) errUnknownModel(name string) *openai.Error {
+	if n := v.unreached(); n > 0 {
+		return errNoEndpoint("no endpoint is known to serve the model %.200q, but %d are down or not yet reached; available: %s", name, n, v.available())
+	}
 	return openai.Errorf(http.StatusNotFound, "model_not_found",
 		"the model %.200q is not served here; available: %s", name, v.available()).About("model")
 }

@@ -1,23 +1,20 @@
-package proxy
+package router
 
 import (
 	"fmt"
 	"testing"
-
-	"warmpath/l7/upstream"
 )
 
 func someMembers(n int) (members []*member) {
 	for i := range n {
-		address := upstream.Address{Network: "unix", Location: fmt.Sprint("/engine", i)}
-		members = append(members, &member{Member: Member{Target: NewTarget(TargetOptions{Address: address})}})
+		members = append(members, &member{Member: Member{Target: NewTarget(TargetOptions{URL: fmt.Sprint("http://engine", i)})}})
 	}
 	return members
 }
 
 func TestOwnersAreBoundedAndSurviveAnExport(t *testing.T) {
 	members := someMembers(2)
-	var old, successor Proxy
+	var old, successor Router
 	const n = 2*ownersPerGeneration + 10
 	for i := range n {
 		old.owners.record(fmt.Sprint("resp_", i), members[i%2].Target)
@@ -37,7 +34,7 @@ func FuzzImportOwners(f *testing.F) {
 	f.Add([]byte(ownersFormat + "short"))
 	f.Add([]byte("warmpath-owners 2\n"))
 	f.Fuzz(func(t *testing.T, data []byte) {
-		var p Proxy
+		var p Router
 		err := p.ImportOwners(data)
 		if got := len(p.ExportOwners()); err != nil && got != len(ownersFormat) || err == nil && got > len(data) {
 			t.Fatalf("%d bytes became %d, with error %v", len(data), got, err)

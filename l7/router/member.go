@@ -1,17 +1,10 @@
-package proxy
+package router
 
-// Snapshot is everything that routing needs to know at one moment. Once published, nothing in
-// it may change.
-type Snapshot struct {
-	Settings Settings
-	Members  []Member
-}
-
-// Member is what is known of one endpoint.
+// Member is what is known of one endpoint. Once it is published, nothing in it may change.
 type Member struct {
 	Target *Target
-	// Healthy is the verdict of the probes. Breakers are kept in the Target.
-	// An unhealthy member should keep its last known models, so that they get 503 and not 404.
+	// Healthy is the verdict of the probes. An unhealthy member should keep its last known models.
+	// While one has none, a model that nobody lists gets 503 and not 404.
 	Healthy bool
 	// Drained closes the target to new requests.
 	Drained bool
@@ -37,7 +30,7 @@ type Member struct {
 	// KVEvents is set when the endpoint's cache is followed by token ids, which makes exact ids
 	// worth a call to an engine's /tokenize.
 	KVEvents bool
-	// CountsTokens is set when Target.NoteProgress is called whenever the engine's token
+	// CountsTokens is set when its health is told of progress whenever the engine's token
 	// counters move. Only then can a response that is not streamed show a stall.
 	CountsTokens bool
 }

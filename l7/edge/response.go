@@ -1,0 +1,103 @@
+package edge
+
+import (
+	"net/http"
+
+	"warmpath/l7/http1"
+)
+
+var (
+	crlf      = []byte("\r\n")
+	lastChunk = []byte("\r\n0\r\n\r\n")
+)
+
+// Response writes one request's response in HTTP/1's framing. It is a stream.Client.
+type Response struct {
+	conn *Conn
+	// pending is the head until it goes out, and then room for a chunk's size line.
+	pending []byte
+	// A body of unknown length is chunked, or else bare: ended by closing, for an HTTP/1.0 client.
+	chunked, bare bool
+	keepAlive     bool
+	status        int
+}
+
+// Reset prepares for the request that c is serving, or lets go of the connection if c is nil.
+func (r *Response) Reset(c *Conn) {
+	if cap(r.pending) > keptHeadBytes {
+		r.pending = nil
+	}
+	*r = Response{conn: c, pending: r.pending[:0]}
+}
+
+// KeepAlive reports whether another request may follow, which Handler.Serve should return.
+func (r *Response) KeepAlive() bool { return r.keepAlive }
+
+// Status is that of the head, or 0 before there is one.
+func (r *Response) Status() int { return r.status }
+
+// TakesChunks reports whether a body of unknown length may be given with its chunk lines.
+func (r *Response) TakesChunks() bool { return r.conn.request.Minor > 0 }
+
+// Head sets the head, which goes out with the next write. The length is negative if it is unknown.
+func (r *Response) Head(status int, fields []byte, length int64) {
+	r.status = status
+	head := append(http1.AppendStatus(r.pending[:0], status), fields...)
+	switch {
+	case (&http1.Response{Status: status}).Bodiless():
+	case length >= 0:
+		head = http1.AppendNumber(head, "Content-Length", length)
+	case r.TakesChunks():
+		head, r.chunked = append(head, "Transfer-Encoding: chunked\r\n"...), true
+	default:
+		r.bare = true
+	}
+	r.keepAlive = !r.bare && r.conn.KeepAlive()
+	if !r.keepAlive {
+		head = append(head, "Connection: close\r\n"...)
+	} else if r.conn.request.Minor == 0 {
+		head = append(head, "Connection: keep-alive\r\n"...)
+	}
+	r.pending = append(head, crlf...)
+}
+
+// Write sends more of the body, and waits while the client is slow to read. If framed is set,
+// p has its chunk lines already.
+func (r *Response) Write(p []byte, framed bool) error {
+	before, after := r.frame(p, framed)
+	return r.wrote(r.conn.Write(before, p, after))
+}
+
+// Finish is Write for the end of the body. If framed is set, p ends with the last chunk.
+func (r *Response) Finish(p []byte, framed bool) error {
+	if string(r.conn.request.Method) == http.MethodHead {
+		p = nil
+	}
+	before, after := r.frame(p, framed)
+	if r.chunked && !framed {
+		after = lastChunk[len(crlf)-len(after):]
+	}
+	return r.wrote(r.conn.WriteLast(before, p, after))
+}
+
+// Abort ends the response in a way that the client can't mistake for its end.
+func (r *Response) Abort() {
+	r.keepAlive = false
+	if r.bare {
+		r.conn.Reset()
+	}
+}
+
+func (r *Response) frame(p []byte, framed bool) (before, after []byte) {
+	before = r.pending
+	if r.chunked && !framed && len(p) > 0 {
+		before, after = http1.AppendChunkSize(before, len(p)), crlf
+	}
+	r.pending = before[:0]
+	return before, after
+}
+
+func (r *Response) wrote(err error) error {
+	r.keepAlive = r.keepAlive && err == nil
+	return err
+}

@@ -1,0 +1,129 @@
+// Package record describes finished requests to the metrics, the access log and the status page.
+// Nothing that routes or relays reads it back.
+package record
+
+import (
+	"context"
+	"io"
+	"net/netip"
+	"sync"
+	"time"
+
+	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/l7/router"
+)
+
+const recentRecords = 64
+
+// StatusClientLeft is the status of a request whose client left before its response.
+const StatusClientLeft = 499
+
+// EndedBy says who ended a request.
+type EndedBy string
+
+// A complete request's response was relayed or made to its end, whatever its status.
+const (
+	EndedComplete EndedBy = "complete"
+	EndedClient   EndedBy = "client"
+	EndedEngine   EndedBy = "engine"
+	EndedTimeout  EndedBy = "timeout"
+	EndedBalancer EndedBy = "balancer"
+)
+
+// Ending names the party behind the end of a request's last attempt.
+func Ending(end router.End) EndedBy {
+	switch end {
+	case router.Answered:
+		return EndedComplete
+	case router.ClientLeft:
+		return EndedClient
+	case router.TimedOut:
+		return EndedTimeout
+	}
+	return EndedEngine
+}
+
+// Record is what became of one request. It holds nothing of the prompt or of any key.
+type Record struct {
+	// Time is when the request had arrived in full. The durations count from there.
+	Time time.Time
+	Peer netip.AddrPort
+	// Decision has the engine's count as PromptTokens, if it gave one.
+	router.Decision
+	// CachedTokens is -1 if the engine gave none.
+	CachedTokens int
+
+	// Status is what the client was sent, and StreamError that of an error inside a 200.
+	Status, StreamError int
+	EndedBy             EndedBy
+	// Error is the code of an error that the balancer made.
+	Error string
+
+	TTFT, Duration time.Duration
+
+	id       [64]byte
+	idLength uint8
+}
+
+// SetRequestID keeps the start of the request's X-Request-Id.
+func (r *Record) SetRequestID(id []byte) { r.idLength = uint8(copy(r.id[:], id)) }
+
+// RequestID is what SetRequestID kept.
+func (r *Record) RequestID() string { return string(r.id[:r.idLength]) }
+
+// RouteName is empty for a path that has no route.
+func (r *Record) RouteName() string {
+	if r.Route == nil {
+		return ""
+	}
+	return r.Route.Name
+}
+
+// A Recorder takes the records of all requests. Run must be running for the access log.
+type Recorder struct {
+	metrics *requestMetrics
+	log     *accessLog
+
+	mu     sync.Mutex
+	recent [recentRecords]Record
+	added  int
+}
+
+// NewRecorder registers its metrics in set.
+func NewRecorder(set *metrics.Set) *Recorder {
+	return &Recorder{metrics: newRequestMetrics(set), log: newAccessLog(set)}
+}
+
+// Run writes the access log until ctx ends. It should outlast the last request.
+func (r *Recorder) Run(ctx context.Context) { r.log.run(ctx) }
+
+// SetAccessLog sends one JSON line for each request to w, or none if w is nil. Once it returns,
+// the earlier writer is no longer used.
+func (r *Recorder) SetAccessLog(w io.Writer) { r.log.setOutput(w) }
+
+// FirstToken counts a stream's time to its first token, without waiting for its end.
+func (r *Recorder) FirstToken(ttft time.Duration) { r.metrics.ttft.Update(ttft.Seconds()) }
+
+// Add takes a finished request. It keeps no pointer to the record.
+func (r *Recorder) Add(record *Record) {
+	r.metrics.add(record)
+	if record.Attempts > 0 {
+		r.mu.Lock()
+		r.recent[r.added%recentRecords] = *record
+		r.added++
+		r.mu.Unlock()
+	}
+	r.log.add(record)
+}
+
+// Recent returns the latest requests that were given an endpoint, newest first.
+func (r *Recorder) Recent() []Record {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	records := make([]Record, min(r.added, recentRecords))
+	for i := range records {
+		records[i] = r.recent[(r.added-1-i)%recentRecords]
+	}
+	return records
+}

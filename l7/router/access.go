@@ -1,0 +1,89 @@
+package router
+
+import (
+	"bytes"
+	"crypto/sha256"
+	"crypto/subtle"
+	"net/http"
+
+	"warmpath/l7/http1"
+	"warmpath/l7/openai"
+)
+
+type hashedKey struct {
+	APIKey
+	sum [sha256.Size]byte
+}
+
+// Access is what a request's head entitles it to.
+type Access struct {
+	// Route is nil for a path that has none.
+	Route *openai.Route
+	// Key is nil when clients need none.
+	Key *APIKey
+
+	view *view
+	// id is the {id} in the path.
+	id []byte
+}
+
+// Settings are those in force for the request, with their defaults. They must not be changed.
+func (a *Access) Settings() *Settings { return &a.view.Settings }
+
+// Authorize judges a head, so that no body need be read for a request that will be refused.
+// The Access has its settings and its route even with an error.
+func (r *Router) Authorize(head *http1.Request) (Access, *openai.Error) {
+	v := r.view.Load()
+	a := Access{view: v}
+	a.Route, a.id = openai.Find(head.Path)
+	found := a.Route != nil && a.Route.Method == string(head.Method)
+	if !found && v.allowsExtra(head) {
+		a.Route, a.id, found = openai.ExtraRoute(), nil, true
+	}
+	if len(v.keys) > 0 || v.RequireKey {
+		a.Key = v.findKey(head.Header)
+		if a.Key == nil {
+			return a, openai.Errorf(http.StatusUnauthorized, "invalid_api_key",
+				"the API key is missing or wrong: send it as \"Authorization: Bearer KEY\" or \"X-Api-Key: KEY\"")
+		}
+	}
+	switch {
+	case a.Route == nil:
+		return a, openai.Errorf(http.StatusNotFound, "route_not_found", "there is no route %.20s %.200q", head.Method, head.Path)
+	case !found:
+		return a, openai.Errorf(http.StatusMethodNotAllowed, "method_not_allowed", "%.200s takes %s, not %.20s", head.Path, a.Route.Method, head.Method)
+	case a.Route.Is(openai.WebSocket) && (!head.Header.HasToken("upgrade", "websocket") || head.Length > 0 || head.Chunked):
+		return a, openai.Errorf(http.StatusBadRequest, "websocket_required", "%.200s needs a WebSocket handshake", head.Path)
+	}
+	return a, nil
+}
+
+func (p *policy) allowsExtra(head *http1.Request) bool {
+	for _, extra := range p.ExtraRoutes {
+		if extra.Method == string(head.Method) && extra.Path == string(head.Path) {
+			return true
+		}
+	}
+	return false
+}
+
+// findKey compares digests, and all of them, so that its time shows neither a key's length nor
+// how much of one was guessed.
+func (p *policy) findKey(h http1.Header) (found *APIKey) {
+	scheme, bearer, _ := bytes.Cut(h.Get("authorization"), []byte(" "))
+	if !http1.EqualFold(scheme, "bearer") {
+		bearer = nil
+	}
+	for _, secret := range [...][]byte{h.Get("x-api-key"), bytes.TrimSpace(bearer)} {
+		if len(secret) == 0 {
+			continue
+		}
+		sum := sha256.Sum256(secret)
+		for i := range p.keys {
+			if subtle.ConstantTimeCompare(sum[:], p.keys[i].sum[:]) == 1 {
+				found = &p.keys[i].APIKey
+			}
+		}
+	}
+	return found
+}

@@ -1,0 +1,87 @@
+package router
+
+import (
+	"context"
+	"net/http"
+	"time"
+
+	"warmpath/guards/health"
+	"warmpath/l7/http1"
+	"warmpath/l7/openai"
+	"warmpath/scheduler"
+)
+
+// Explanation is where a request would go now, and why.
+type Explanation struct {
+	Route string `json:"route"`
+	// Model is the one behind any alias.
+	Model string `json:"model"`
+	Rule  string `json:"rule,omitempty"`
+	Pool  string `json:"pool"`
+	// Exact is false when the prompt's tokens are an estimate. Tokenized is the tokenizer's outcome.
+	Exact     bool   `json:"exact"`
+	Tokenized string `json:"tokenized,omitempty"`
+	scheduler.Explanation
+	// Excluded lists the endpoints that are not candidates.
+	Excluded []Exclusion `json:"excluded"`
+}
+
+// Exclusion is why one endpoint is not a candidate.
+type Exclusion struct {
+	Endpoint string `json:"endpoint"`
+	Reason   string `json:"reason"`
+}
+
+// Explain routes a JSON request for path without reserving or sending anything. Without a path,
+// the body decides between chat, completions and the pooling routes. An error is an
+// *openai.Error: the answer that a client would get.
+func (r *Router) Explain(ctx context.Context, path string, header http.Header, body []byte) (*Explanation, error) {
+	head := &http1.Request{Path: []byte(path)}
+	if path == "" {
+		head.Path = []byte(openai.GuessPath(body))
+	}
+	for name, values := range header {
+		if len(values) > 0 {
+			head.Header = append(head.Header, http1.Field{Name: []byte(name), Value: []byte(values[0])})
+		}
+	}
+	route, _ := openai.Find(head.Path)
+	if route == nil || !route.Is(openai.JSON) {
+		return nil, openai.Errorf(http.StatusNotFound, "route_not_found", "%.200q is not a route that takes JSON", head.Path)
+	}
+	var p Plan
+	request := Request{Access: Access{Route: route, view: r.view.Load()}, Head: head, Body: body, Received: time.Now(), dryRun: true}
+	if err := r.Plan(ctx, &request, &p); err != nil {
+		return nil, err
+	}
+
+	// What the scheduler would pass over for its health is shown with the other exclusions.
+	p.gather(RoleBoth)
+	p.candidates.prefer(func(o offer) bool { return o.status() == health.Ready }, failing)
+	p.candidates.require(func(o offer) bool { return o.status().Usable() }, stalled)
+	reasons := map[*member]string{}
+	for _, excluded := range p.candidates.excluded {
+		reasons[excluded.member] = excluded.explain()
+	}
+	p.ask.Candidates = nil
+	for _, o := range p.candidates.offers {
+		reasons[o.member], p.ask.Candidates = "", append(p.ask.Candidates, o.Target.Endpoint)
+	}
+	e := &Explanation{
+		Route: p.Route.Name, Model: p.choice.name, Rule: p.Rule, Pool: p.ask.Pool, Exact: p.prompt.exact, Tokenized: p.Tokenized,
+		Explanation: r.opts.Scheduler.Explain(&p.ask), Excluded: []Exclusion{},
+	}
+	for _, m := range p.view.members {
+		reason, offered := reasons[m]
+		switch {
+		case !offered && m.status() >= health.Down:
+			reason = exclusion{m, unhealthy(m.status())}.explain()
+		case !offered:
+			reason = "does not serve the model"
+		case reason == "":
+			continue
+		}
+		e.Excluded = append(e.Excluded, Exclusion{m.Target.ID(), reason})
+	}
+	return e, nil
+}

@@ -1,0 +1,110 @@
+package router
+
+import (
+	"net/http"
+	"slices"
+	"strings"
+
+	"warmpath/guards/health"
+	"warmpath/l7/openai"
+	"warmpath/scheduler/rules"
+)
+
+// A choice is the model that a request gets.
+type choice struct {
+	model *model
+	// name is what the engine is told. It is empty if the request names no model and needs none.
+	name string
+	// owner, if set, holds the stored response that the request names, and so must serve it.
+	owner *member
+	// sides is set for an alias of several models, among which conversation chooses.
+	sides        rules.Alias
+	conversation uint64
+}
+
+func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
+	v, c := p.view, choice{name: p.decoded.Model, owner: owner}
+	if alias := v.Aliases[c.name]; len(alias) == 1 {
+		c.name = alias[0].Model
+	} else if len(alias) > 1 {
+		c.sides, c.conversation = alias, p.conversation()
+		c.name = p.chooseSide(&c)
+	}
+	if c.name == "" {
+		return v.assumeModel(p.Route, owner)
+	}
+	c.model = v.model(c.name)
+	switch {
+	case c.model == nil && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Healthy }):
+		return c, errNoEndpoint("%v", p.router.Ready())
+	case c.model == nil:
+		return c, v.errUnknownModel(c.name)
+	case c.model.ID == "":
+		// The name must not go on pointing into the body.
+		c.name = strings.Clone(c.name)
+	default:
+		c.name = c.model.ID
+	}
+	return c, nil
+}
+
+// conversation identifies the conversation for a canary.
+func (p *Plan) conversation() uint64 {
+	session := p.header(p.view.SessionHeader)
+	if len(session) == 0 {
+		return p.decoded.Conversation(&p.chain)
+	}
+	p.chain.Reset()
+	_, _ = p.chain.Write(session)
+	return p.chain.Chain().Sum()
+}
+
+// chooseSide returns the alias's model for this attempt. It prefers one that has a Ready endpoint,
+// or one whose trial this request can be, to one that has only a last resort.
+func (p *Plan) chooseSide(c *choice) string {
+	limits := []health.Status{health.Ready, health.Ejected}
+	if p.mayTrial() {
+		limits[0] = health.TrialDue
+	}
+	for _, worst := range limits {
+		serves := func(name string) bool { return p.sideServes(c, name, worst) }
+		if name := c.sides.Choose(c.conversation, serves); serves(name) {
+			return name
+		}
+	}
+	return c.sides[0].Model
+}
+
+// otherSideServes reports whether the request could go to another model of its alias.
+func (p *Plan) otherSideServes(worst health.Status) bool {
+	c := &p.choice
+	return slices.ContainsFunc(c.sides, func(side rules.Side) bool { return side.Model != c.name && p.sideServes(c, side.Model, worst) })
+}
+
+// sideServes reports whether a model has an endpoint for this attempt whose status is no worse than given.
+func (p *Plan) sideServes(c *choice, name string, worst health.Status) bool {
+	m := p.view.model(name)
+	return m != nil && slices.ContainsFunc(m.offers, func(o offer) bool {
+		return o.status() <= worst && (c.owner == nil || c.owner == o.member) &&
+			o.obstacles[p.Route.Index] == noObstacle && !p.history.failedAt(o.Target)
+	})
+}
+
+// assumeModel is for a request that names no model, as the engines' native routes needn't.
+func (v *view) assumeModel(route *openai.Route, owner *member) (choice, *openai.Error) {
+	c := choice{model: v.anyModel(), owner: owner}
+	if owner != nil || !route.Is(openai.JSON|openai.Multipart) {
+		return c, nil
+	}
+	for _, m := range v.members {
+		switch {
+		case m.base == "" || m.obstacles[route.Index] != noObstacle:
+		case c.name == "":
+			c.name, c.model = m.base, v.model(m.base)
+		case !m.lists(c.name):
+			return c, openai.Errorf(http.StatusBadRequest, "model_required",
+				"several models are served here, so the request must name one of: %s", v.available()).About("model")
+		}
+	}
+	return c, nil
+}

@@ -1,0 +1,260 @@
+package router
+
+import (
+	"context"
+	"net/http"
+	"net/url"
+	"strings"
+	"time"
+
+	"warmpath/guards/admission"
+	"warmpath/l7/http1"
+	"warmpath/l7/openai"
+	"warmpath/scheduler"
+	"warmpath/scheduler/prefix"
+)
+
+// maxTenantBytes bounds what a header can make the queue and the log hold.
+const maxTenantBytes = 128
+
+// Request is an authorized request. What it points to must stay as it is until Plan.Reset.
+type Request struct {
+	Access Access
+	Head   *http1.Request
+	// Body has no transfer or content coding.
+	Body []byte
+	// Received is when its last byte arrived.
+	Received time.Time
+
+	// dryRun is set by Explain, which sends nothing to an engine.
+	dryRun bool
+}
+
+// Decision is what the router has settled for a request so far. It points into no body.
+type Decision struct {
+	// Route is the one that the request really asks for, which for /invocations depends on its body.
+	Route *openai.Route
+	// Model is the one behind any alias. It is empty unless an engine lists it.
+	Model, Tenant, Rule string
+	Streamed            bool
+	// Tokenized is the tokenizer's outcome, or empty if it wasn't asked.
+	Tokenized    string
+	PromptTokens int
+
+	Attempts int
+	Placement
+	// Decode, Tokenize and Queue are the time that each stage took.
+	Decode, Tokenize, Queue time.Duration
+}
+
+// Placement is where an attempt went, and why.
+type Placement struct {
+	// Endpoint answers the client. PrefillEndpoint is set for a split.
+	Endpoint, PrefillEndpoint string
+	Pool, Affinity            string
+	PredictedTokens           int
+}
+
+// A Plan is all that it takes to place and send one request, for as long as it may be sent again.
+// One goroutine uses it.
+type Plan struct {
+	Decision
+	// Body and Query are what the engine is to be sent. Reserve may change them.
+	Body, Query []byte
+
+	router  *Router
+	request Request
+	decoded openai.Request
+	chain   prefix.Builder
+	tokens  Tokens
+
+	// prepare settles these under one view.
+	view   *view
+	choice choice
+	prompt prompt
+	ask    scheduler.Request
+	// eligible could serve the request if they are up, and candidates can take this attempt.
+	eligible, candidates selection
+
+	history attempts
+}
+
+// Plan fills p, which must be new or Reset. After an error its Decision tells how far it got.
+func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Error {
+	p.router, p.request, p.Route = r, *request, request.Access.Route
+	if err := p.decode(); err != nil {
+		return err
+	}
+	if !request.dryRun {
+		r.retries.earn(&request.Access.view.Retries)
+	}
+	err := p.prepare(ctx, request.Access.view)
+	for err != nil && err.Code == CodeNoEndpoint && p.stale() && ctx.Err() == nil {
+		err = p.prepare(ctx, r.view.Load())
+	}
+	return err
+}
+
+// Reset drops every reference to the request and the fleet, and keeps the plan's memory.
+func (p *Plan) Reset() {
+	p.decoded.Reset()
+	*p = Plan{
+		decoded: p.decoded, chain: p.chain, tokens: Tokens{IDs: p.tokens.IDs},
+		ask:      scheduler.Request{Candidates: emptied(p.ask.Candidates)},
+		eligible: p.eligible.emptied(), candidates: p.candidates.emptied(),
+	}
+}
+
+// emptied keeps a slice's memory, but nothing that it pointed to.
+func emptied[S ~[]T, T any](s S) S {
+	clear(s[:cap(s)])
+	return s[:0]
+}
+
+// Batch is the number of prompts, if the body gives a list of them.
+func (p *Plan) Batch() int { return p.decoded.Batch }
+
+// stale reports whether the settings or the fleet have changed since the plan was prepared.
+func (p *Plan) stale() bool { return p.view != p.router.view.Load() }
+
+func (p *Plan) decode() *openai.Error {
+	head, body := p.request.Head, p.request.Body
+	switch {
+	case p.Route.Is(openai.JSON):
+		if err := p.decoded.Decode(body); err != nil {
+			return openai.Errorf(http.StatusBadRequest, "invalid_json", "%v", err)
+		}
+		p.Route = p.Route.Judge(&p.decoded)
+	case p.Route.Is(openai.Multipart):
+		if err := p.decoded.DecodeForm(body, string(head.Header.Get("content-type"))); err != nil {
+			return openai.Errorf(http.StatusBadRequest, "invalid_form", "%v", err)
+		}
+	case p.Route.Is(openai.Extra) && len(body) > 0:
+		// Nothing is known of these bodies, but one that names a model should reach that model.
+		if p.decoded.Decode(body) != nil {
+			p.decoded.Reset()
+		}
+	default:
+		query := parseQuery(head.Query)
+		p.decoded.Model, p.decoded.Stream = query.Get("model"), query.Get("stream") == "true"
+	}
+	p.Streamed = p.decoded.Stream
+	return nil
+}
+
+func parseQuery(query []byte) url.Values {
+	values, _ := url.ParseQuery(strings.TrimPrefix(string(query), "?"))
+	return values
+}
+
+// prepare settles, under one view, all that stays the same from one attempt to the next.
+func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
+	began := time.Since(p.request.Received)
+	p.view, p.Rule = v, ""
+	owner, err := p.findOwner(ctx)
+	if err != nil {
+		return err
+	}
+	if p.choice, err = p.chooseModel(owner); err != nil {
+		return err
+	}
+	p.Model = p.choice.model.ID
+	if err := checkFeatures(p.router.opts.Tokenizer, &p.choice, &p.decoded); err != nil {
+		return err
+	}
+
+	p.prompt = hashPrompt(p.Route, &p.decoded, &p.chain, p.choice.name)
+	p.ask = p.describe(&p.choice, &p.prompt)
+	p.Tenant, p.PromptTokens = p.ask.Tenant, p.prompt.tokens
+	hashed := time.Since(p.request.Received)
+	if p.Decode == 0 {
+		began = 0
+	}
+	p.Decode += hashed - began
+	if p.Tokenized, err = p.countTokens(ctx, &p.choice, &p.prompt); err != nil {
+		return err
+	}
+	if p.Tokenized != "" {
+		p.Tokenize += time.Since(p.request.Received) - hashed
+	}
+	p.PromptTokens, p.ask.PromptTokens, p.ask.TokenIDs = p.prompt.tokens, p.prompt.tokens, p.prompt.ids
+
+	if p.ask.Pool, err = p.narrow(&p.choice, &p.prompt); err != nil {
+		return err
+	}
+	p.Body, p.Query, err = rewrite(&p.request, p.Route, &p.decoded, p.choice.name)
+	return err
+}
+
+// describe tells the scheduler what it is to place.
+func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
+	ask := scheduler.Request{
+		Chain: prompt.chain, MaxOutputTokens: p.decoded.MaxOutputTokens, Streamed: p.decoded.Stream,
+		Model: c.model.weights(), CacheSalt: strings.Clone(p.decoded.CacheSalt), SessionKey: string(p.header(p.view.SessionHeader)),
+		// Nothing is known of an extra route, and a WebSocket is a session with a model.
+		Unlimited:  p.Route.Is(openai.Cheap) && !p.Route.Is(openai.Extra|openai.WebSocket),
+		Candidates: p.ask.Candidates,
+	}
+	if !p.Route.Is(openai.Generates | openai.WebSocket) {
+		ask.MaxOutputTokens = 1
+	}
+	if c.model.Parent != "" {
+		ask.Adapter = c.model.ID
+	}
+	var class string
+	if key := p.request.Access.Key; key != nil {
+		ask.Tenant, class = key.Tenant, key.Priority
+	}
+	if ask.Tenant == "" {
+		tenant := p.header(p.view.TenantHeader)
+		ask.Tenant = string(tenant[:min(len(tenant), maxTenantBytes)])
+	}
+	if class == "" {
+		class = strings.ToLower(string(p.header(p.view.PriorityHeader)))
+	}
+	// A class that doesn't exist is the normal one.
+	ask.Priority, _ = admission.ParsePriority(class)
+	return ask
+}
+
+// header reads a header that the operator may have named.
+func (p *Plan) header(name string) []byte {
+	if name == "" {
+		return nil
+	}
+	return p.request.Head.Header.Get(name)
+}
+
+// call describes a request of our own, made for this client's sake.
+func (p *Plan) call(method, path string) Call {
+	call := Call{Method: method, Path: path, Timeouts: &p.view.Timeouts}
+	if p.request.Access.Key == nil {
+		call.Authorization = string(p.header("authorization"))
+	}
+	return call
+}
+
+// rewrite makes the only edits that a request ever gets outside a split: the model behind an
+// alias, and the removal of transfer parameters.
+func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model string) (body, query []byte, _ *openai.Error) {
+	body, query = r.Body, r.Head.Query
+	renamed := decoded.Model != "" && model != decoded.Model
+	switch {
+	case !renamed && !decoded.Transfers:
+	case !renamed:
+		body = openai.Rewrite(body)
+	case route.Is(openai.Multipart):
+		form, err := openai.RewriteForm(body, string(r.Head.Header.Get("content-type")), model)
+		if err != nil {
+			return nil, nil, openai.Errorf(http.StatusBadRequest, "invalid_form", "%v", err)
+		}
+		body = form
+	case route.Is(openai.JSON|openai.Extra) && len(body) > 0:
+		body = openai.Rewrite(body, openai.Edit{Key: "model", Value: openai.Quote(model)})
+	default:
+		values := parseQuery(query)
+		values.Set("model", model)
+		query = []byte("?" + values.Encode())
+	}
+	return body, query, nil
+}

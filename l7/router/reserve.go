@@ -1,0 +1,183 @@
+package router
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"slices"
+	"time"
+
+	"warmpath/guards/health"
+	"warmpath/l7/openai"
+	"warmpath/scheduler"
+)
+
+// Reserve takes a lease for the next attempt, waiting if the scheduler says so. The request is
+// planned again, and keeps its place in the queue, if the fleet changes under it.
+//
+// The role is RoleBoth, except for the second half of an attempt whose first lease Splits: that is
+// RoleDecode. On success the caller must Finish l; on an error l holds nothing.
+func (p *Plan) Reserve(ctx context.Context, role Role, l *Lease) *openai.Error {
+	// A retry takes up the request's place and deadline in the queue. A decode leg has its own.
+	var before time.Duration
+	if role == RoleDecode {
+		before = p.Queue
+	}
+	for {
+		err := scheduler.ErrNoEndpoint
+		if p.gather(role) {
+			p.ask.Waited = p.Queue - before
+			err = p.router.opts.Scheduler.Acquire(ctx, &p.ask, &l.ticket)
+			p.Queue = before + l.ticket.Queued
+		}
+		switch {
+		case err == nil:
+			p.grant(l, role)
+			return nil
+		case scheduler.RetryAfter(err) > 0:
+			return errRefused(err)
+		case ctx.Err() == nil && (p.stale() || role != RoleDecode && p.leavesSide()):
+			// This can't spin: each time takes another Update or change of health.
+			if err := p.replan(ctx, role); err != nil {
+				return err
+			}
+		case p.ask.ReadyOnly && errors.Is(err, scheduler.ErrNoEndpoint):
+			p.history.lastResort = true
+		case !errors.Is(err, scheduler.ErrRecalled):
+			p.candidates.filter(func(o offer) reason { return unhealthy(o.status()) })
+			return errNoEndpoint("%s", p.candidates.excluded.summary())
+		}
+	}
+}
+
+// leavesSide reports whether another of the alias's models should have the request now.
+func (p *Plan) leavesSide() bool {
+	if p.choice.sides == nil {
+		return false
+	}
+	// If the side was chosen for a trial, another request has claimed it.
+	p.history.noTrial = true
+	name := p.chooseSide(&p.choice)
+	return name != p.choice.name && p.sideServes(&p.choice, name, health.Ejected)
+}
+
+func (p *Plan) replan(ctx context.Context, role Role) *openai.Error {
+	name := p.choice.name
+	err := p.prepare(ctx, p.router.view.Load())
+	if err == nil && role == RoleDecode && p.choice.name != name {
+		return errNoEndpoint("the model %.200q was replaced between prefill and decode", name)
+	}
+	return err
+}
+
+func errRefused(err error) *openai.Error {
+	code := "queue_full"
+	if errors.Is(err, scheduler.ErrQueueTimeout) {
+		code = "queue_timeout"
+	} else if errors.Is(err, scheduler.ErrOverloaded) {
+		code = "overloaded"
+	}
+	return &openai.Error{
+		Status: http.StatusTooManyRequests, Code: code, Message: err.Error(), RetryAfterSeconds: int(scheduler.RetryAfter(err) / time.Second),
+	}
+}
+
+// mayTrial reports whether the request's result would be a verdict on an ejected endpoint, and
+// could be made good elsewhere.
+func (p *Plan) mayTrial() bool {
+	return !p.Route.Is(openai.Cheap) && !p.request.dryRun && len(p.history.failed) == 0 && !p.history.noTrial
+}
+
+func (p *Plan) splits() bool { return p.choice.owner == nil && p.Route.Is(openai.Splits) }
+
+// gather fills in the candidates for one lease, and reports whether any is usable. Those that are
+// ejected stay, because the scheduler reads their health when it reserves.
+func (p *Plan) gather(role Role) bool {
+	c := &p.candidates
+	c.start(p.eligible.offers, p.eligible.excluded)
+	var halves, avoided bool
+	c.filter(func(o offer) reason {
+		if status := o.status(); status >= health.Down {
+			return unhealthy(status)
+		}
+		if p.history.failedAt(o.Target) {
+			return failedHere
+		}
+		halves = halves || o.Role != RoleBoth
+		avoided = avoided || o.Target.routes[p.Route.Index].avoided()
+		return kept
+	})
+	if role == RoleDecode {
+		c.require(func(o offer) bool { return o.Role == RoleDecode && o.Protocol == p.history.protocol }, noPartner)
+	} else if halves && p.splits() {
+		c.require(starters(c.offers), noPartner)
+	}
+	if avoided {
+		c.prefer(func(o offer) bool { return o.status().Usable() && !o.Target.routes[p.Route.Index].avoided() }, failsRoute)
+	}
+
+	ask, usable := &p.ask, false
+	ask.DecodeOnly, ask.MayTrial = role == RoleDecode, p.mayTrial()
+	ask.ReadyOnly = role != RoleDecode && !p.history.lastResort && p.otherSideServes(health.Ready)
+	ask.Candidates = ask.Candidates[:0]
+	for _, o := range c.offers {
+		ask.Candidates = append(ask.Candidates, o.Target.Endpoint)
+		usable = usable || o.status().Usable()
+	}
+	return usable
+}
+
+// starters returns the test of whether a request that can be split may begin at one of the offers.
+func starters(offers []offer) func(offer) bool {
+	var nixlDecode, sglangDecode, nixlPrefill bool
+	for _, o := range offers {
+		status, nixl := o.status(), o.Protocol == ProtocolNIXL
+		switch {
+		case o.Role == RoleDecode && status.Usable():
+			nixlDecode, sglangDecode = nixlDecode || nixl, sglangDecode || !nixl
+		case o.Role == RolePrefill && status == health.Ready:
+			nixlPrefill = nixlPrefill || nixl
+		}
+	}
+	return func(o offer) bool {
+		nixl := o.Protocol == ProtocolNIXL
+		switch o.Role {
+		case RolePrefill:
+			return nixl && nixlDecode || !nixl && sglangDecode
+		case RoleDecode:
+			// A vLLM decode engine can do its own prefill when it has to. SGLang's can't.
+			return nixl && !nixlPrefill
+		}
+		return true
+	}
+}
+
+// grant fills in the lease whose ticket has just been issued, and notes the placement.
+func (p *Plan) grant(l *Lease, role Role) {
+	m := p.candidates.offers[l.ticket.Index].member
+	splits := m.Role == RolePrefill && p.splits()
+	l.attempt = attempt{
+		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received,
+		// However the client asked, a prefill engine answers as soon as its prefill is done.
+		splits: splits, streamed: p.Streamed || splits,
+		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",
+		trial:    l.ticket.Trial, holdsTrial: l.ticket.Trial, wasOut: l.ticket.Trial || m.status() != health.Ready,
+		otherSide: p.ask.ReadyOnly,
+	}
+	if s := p.history.suspicion; s.member != nil && (s.member.Role == m.Role || s.member.Role == RoleBoth || m.Role == RoleBoth) {
+		l.checks = s
+	}
+	if role == RoleDecode {
+		p.Endpoint = m.Target.ID()
+		return
+	}
+	p.Attempts++
+	p.history.protocol = m.Protocol
+	p.Placement = Placement{Endpoint: m.Target.ID(), Pool: m.Pools[0], Affinity: l.ticket.Affinity.String(), PredictedTokens: l.ticket.PredictedTokens}
+	if splits {
+		p.PrefillEndpoint = p.Endpoint
+	}
+	if slices.Contains(m.Pools, p.ask.Pool) {
+		p.Pool = p.ask.Pool
+	}
+}

@@ -1,0 +1,86 @@
+package router
+
+import (
+	"slices"
+	"strconv"
+	"sync/atomic"
+	"time"
+
+	"warmpath/l7/openai"
+	"warmpath/scheduler"
+)
+
+// recentTTFTs is how many first tokens an endpoint's percentiles cover.
+const recentTTFTs = 256
+
+// Connections are the caller's way to an engine. The router only has them closed in time.
+type Connections interface {
+	// Prune closes those that have not been used since the given time.
+	Prune(since time.Time)
+	Close()
+}
+
+// TargetOptions identify a Target.
+type TargetOptions struct {
+	URL string
+	// Rank is set for one data-parallel rank of an engine.
+	Rank        *int
+	Connections Connections
+}
+
+// Target is one engine, or one data-parallel rank of it. It lives as long as the endpoint is in
+// the fleet, across updates and reloads. Its id is the URL, with "#" and the rank if it has one.
+type Target struct {
+	*scheduler.Endpoint
+	// Rank is in decimal, or empty.
+	Rank        string
+	Connections Connections
+
+	// Leases write the rest.
+	routes   [openai.RouteCount]routeHistory
+	ttftNext atomic.Uint32
+	ttfts    [recentTTFTs]atomic.Int64
+}
+
+// NewTarget returns a target with no history.
+func NewTarget(opts TargetOptions) *Target {
+	t, id := &Target{Connections: opts.Connections}, opts.URL
+	if opts.Rank != nil {
+		t.Rank = strconv.Itoa(*opts.Rank)
+		id += "#" + t.Rank
+	}
+	t.Endpoint = scheduler.NewEndpoint(id, scheduler.EndpointOptions{})
+	return t
+}
+
+// Retire is for a target that has left the fleet. Requests in flight finish.
+func (t *Target) Retire() {
+	t.Close()
+	if t.Connections != nil {
+		t.Connections.Close()
+	}
+}
+
+// Restarted forgets what the engine had cached, and which routes it was found to serve.
+func (t *Target) Restarted() {
+	t.Endpoint.Restarted()
+	for i := range t.routes {
+		t.routes[i].proven.Store(false)
+		t.routes[i].forget()
+	}
+}
+
+// TTFT gives percentiles of the time to first token over recent streams, or zeroes before the first.
+func (t *Target) TTFT() (p50, p90 time.Duration) {
+	var samples []time.Duration
+	for i := range t.ttfts {
+		if d := t.ttfts[i].Load(); d > 0 {
+			samples = append(samples, time.Duration(d))
+		}
+	}
+	if len(samples) == 0 {
+		return 0, 0
+	}
+	slices.Sort(samples)
+	return samples[len(samples)/2], samples[len(samples)*9/10]
+}

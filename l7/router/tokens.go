@@ -1,0 +1,180 @@
+package router
+
+import (
+	"context"
+	"fmt"
+	"net/http"
+	"slices"
+
+	"warmpath/l7/openai"
+	"warmpath/scheduler/prefix"
+)
+
+// A Tokenizer counts prompts within a budget.
+type Tokenizer interface {
+	// Has reports whether a tokenizer is configured for the model.
+	Has(model string) bool
+	// Allows reports what the model's asset declares.
+	Allows(model string) (tools, thinking bool)
+	// Tokenize always leaves tokens usable for routing. It fails only for a model that requires
+	// its tokenizer.
+	Tokenize(ctx context.Context, request TokenRequest, tokens *Tokens) error
+}
+
+// TokenRequest is a chat or a completion to tokenize.
+type TokenRequest struct {
+	Model      string
+	Completion bool
+	Body       []byte
+	// TextBytes is how much of Body is prompt text.
+	TextBytes int
+	// SkipLocal is for engines whose ids differ from the local tokenizer's.
+	SkipLocal bool
+	// Remote, if set, is asked when no local tokenizer is usable.
+	Remote *Remote
+}
+
+// Tokens is a Tokenizer's answer. Reusing one reuses the memory of IDs.
+type Tokens struct {
+	// IDs is an exact prefix of the prompt, and Count an estimate unless Exact.
+	IDs   []uint32
+	Count int
+	// Local is set when the count is exact and no engine gave it.
+	Exact, Local bool
+	Outcome      string
+}
+
+// prompt is what is known of a request's prompt.
+type prompt struct {
+	// chain is nil for a request that runs no model.
+	chain *prefix.Chain
+	size  openai.Size
+	ids   []uint32
+	// tokens is an estimate unless exact is set. local is set when our tokenizer gave it.
+	tokens       int
+	exact, local bool
+}
+
+func hashPrompt(route *openai.Route, decoded *openai.Request, chain *prefix.Builder, model string) prompt {
+	if !route.Is(openai.JSON|openai.Multipart) || route.Is(openai.Cheap) {
+		return prompt{tokens: 1}
+	}
+	size := decoded.Hash(chain, model)
+	return prompt{chain: chain.Chain(), size: size, tokens: max(size.Tokens(), 1), exact: size.IDs > 0 && size.TextBytes == 0 && size.Media == 0}
+}
+
+// mostTokens is more than the prompt can plausibly take: a token for every byte, and room for the
+// template and for large images.
+func (p *prompt) mostTokens() int { return p.size.TextBytes + p.size.IDs + 8192*p.size.Media + 512 }
+
+// tokenizerName is the name under which the model's tokenizer is configured. An adapter uses its
+// base model's, unless it has its own.
+func (c *choice) tokenizerName(t Tokenizer) string {
+	if c.model.Parent != "" && !t.Has(c.name) {
+		return c.model.Parent
+	}
+	return c.name
+}
+
+// checkFeatures enforces what the model's asset declares.
+func checkFeatures(t Tokenizer, c *choice, decoded *openai.Request) *openai.Error {
+	if !decoded.Tools && !decoded.Thinking {
+		return nil
+	}
+	tools, thinking := t.Allows(c.tokenizerName(t))
+	switch {
+	case decoded.Tools && !tools:
+		return openai.Errorf(http.StatusBadRequest, "tools_not_allowed", "the model %.200q does not allow tools", c.name).About("tools")
+	case decoded.Thinking && !thinking:
+		return openai.Errorf(http.StatusBadRequest, "thinking_not_allowed", "the model %.200q does not allow thinking", c.name)
+	}
+	return nil
+}
+
+// countTokens replaces the prompt's estimate by its tokens, as far as the budget allows. It returns
+// the tokenizer's outcome, or "" if there was none to ask.
+func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outcome string, _ *openai.Error) {
+	if !p.Route.Is(openai.Chat | openai.Completion) {
+		return "", nil
+	}
+	tokenizer := p.router.opts.Tokenizer
+	request := TokenRequest{
+		Model: c.tokenizerName(tokenizer), Completion: p.Route.Is(openai.Completion), Body: p.request.Body, TextBytes: prompt.size.TextBytes,
+	}
+	configured := tokenizer.Has(request.Model)
+	request.SkipLocal = configured && !slices.ContainsFunc(c.model.offers, func(o offer) bool {
+		return o.Healthy && !o.Distrusted[request.Model]
+	})
+	if !p.request.dryRun && p.needsExactTokens(c, prompt) {
+		request.Remote = p.remote(c)
+	}
+	if tokenizer.Tokenize(ctx, request, &p.tokens) != nil {
+		// The cause names files, and is for the operator.
+		return "", openai.RetryLater("tokenizer_unavailable", "this model requires its tokenizer, which is not usable at the moment")
+	}
+	if !configured && request.Remote == nil {
+		return "", nil
+	}
+	prompt.ids = p.tokens.IDs
+	// Only the engine knows how many tokens an image becomes.
+	if p.tokens.Exact && prompt.size.Media == 0 {
+		prompt.tokens, prompt.exact, prompt.local = p.tokens.Count, true, p.tokens.Local
+	} else if len(prompt.ids) > 0 {
+		prompt.tokens = p.tokens.Count + openai.Size{Media: prompt.size.Media}.Tokens()
+	}
+	return p.tokens.Outcome, nil
+}
+
+// needsExactTokens reports whether an estimate could send the request to a worse place, which
+// is when it is worth asking an engine.
+func (p *Plan) needsExactTokens(c *choice, prompt *prompt) bool {
+	most := min(prompt.mostTokens()+p.decoded.MaxOutputTokens, c.model.ContextTokens)
+	return p.view.Rules.CountsTokens(c.name) || slices.ContainsFunc(c.model.offers, func(o offer) bool {
+		return o.KVEvents || o.contextTokens != 0 && o.contextTokens < most
+	})
+}
+
+// Remote asks an engine's /tokenize. It may outlive its request.
+type Remote struct {
+	caller Caller
+	member *member
+	call   Call
+	// model, if set, replaces an alias.
+	model string
+}
+
+// remote chooses the healthiest endpoint, and then the least loaded. It is nil if there is none.
+func (p *Plan) remote(c *choice) *Remote {
+	var best *member
+	for _, o := range c.model.offers {
+		status := o.status()
+		if !status.Usable() || o.Mounted != nil && !o.Mounted["/tokenize"] {
+			continue
+		}
+		if best == nil || status < best.status() || status == best.status() && o.Target.Inflight() < best.Target.Inflight() {
+			best = o.member
+		}
+	}
+	if best == nil {
+		return nil
+	}
+	r := &Remote{caller: p.router.opts.Caller, member: best, call: p.call(http.MethodPost, "/tokenize")}
+	if c.name != p.decoded.Model {
+		r.model = c.name
+	}
+	return r
+}
+
+// Tokenize sends a body to the engine, and returns its answer.
+func (r *Remote) Tokenize(ctx context.Context, body []byte) ([]byte, error) {
+	call := r.call
+	call.Body = body
+	if r.model != "" {
+		call.Body = openai.Rewrite(body, openai.Edit{Key: "model", Value: openai.Quote(r.model)})
+	}
+	status, answer, err := r.caller.Call(ctx, &r.member.Member, call)
+	if err == nil && status != http.StatusOK {
+		err = fmt.Errorf("/tokenize answered %d", status)
+	}
+	return answer, err
+}

@@ -1,0 +1,167 @@
+package router
+
+import (
+	"cmp"
+	"crypto/sha256"
+	"slices"
+	"sync"
+
+	"warmpath/guards/health"
+	"warmpath/l7/openai"
+)
+
+// A view is the settings and the fleet at one moment. It never changes.
+//
+// Views share the members that are the same in both, and index a model only when it is first asked
+// for. So a change to one engine costs nothing for the models and adapters of the others.
+type view struct {
+	*policy
+	// members are in order of id, which all balancers share.
+	members []*member
+	// models holds a *model for each listed name that has been looked up.
+	models sync.Map
+	// anyModel offers every member. unlisted offers those that list no model and so take any.
+	anyModel, unlisted func() *model
+	cards              func() []card
+}
+
+// policy is Settings with their defaults, and their keys ready to compare.
+type policy struct {
+	Settings
+	keys []hashedKey
+}
+
+func newPolicy(s Settings) *policy {
+	p := &policy{Settings: s.WithDefaults()}
+	for _, key := range s.APIKeys {
+		p.keys = append(p.keys, hashedKey{key, sha256.Sum256([]byte(key.Secret))})
+	}
+	return p
+}
+
+func newView(p *policy, members []*member) *view {
+	v := &view{policy: p, members: members}
+	v.anyModel = sync.OnceValue(func() *model { return v.offer(func(*member) bool { return true }) })
+	v.unlisted = sync.OnceValue(func() *model { return v.offer((*member).takesAnyModel) })
+	v.cards = sync.OnceValue(v.listCards)
+	return v
+}
+
+func (v *view) offer(passes func(*member) bool) *model {
+	all := new(model)
+	for _, m := range v.members {
+		if passes(m) {
+			all.offers = append(all.offers, offer{m, m.listed[m.base].ContextTokens})
+		}
+	}
+	return all
+}
+
+// model returns nil for a name that no member would take. Its ID is empty if none lists the name.
+func (v *view) model(name string) *model {
+	if known, ok := v.models.Load(name); ok {
+		return known.(*model)
+	}
+	found := new(model)
+	for _, m := range v.members {
+		listed, ok := m.listed[name]
+		if !ok {
+			continue
+		}
+		if found.offers == nil {
+			found.Model = listed
+		}
+		found.ContextTokens = max(found.ContextTokens, listed.ContextTokens)
+		found.offers = append(found.offers, offer{m, listed.ContextTokens})
+	}
+	unlisted := v.unlisted()
+	switch {
+	case found.offers == nil && unlisted.offers == nil:
+		return nil
+	case found.offers == nil:
+		return unlisted
+	case found.Parent == "":
+		found.offers = append(found.offers, unlisted.offers...)
+	}
+	v.models.Store(found.ID, found)
+	return found
+}
+
+// unreached counts the members that may yet turn out to serve anything.
+func (v *view) unreached() (n int) {
+	for _, m := range v.members {
+		if !m.Healthy && !m.Drained && len(m.Models) == 0 {
+			n++
+		}
+	}
+	return n
+}
+
+// member is a Member arranged for lookups.
+type member struct {
+	Member
+	obstacles [openai.RouteCount]obstacle
+	// listed holds Models by name, each adapter with its parent's context length.
+	listed map[string]Model
+	// base is the first model that is not an adapter.
+	base string
+	// llamaCpp marks an engine that answers 500 to faults of the client's, such as an image for a
+	// text model.
+	llamaCpp bool
+}
+
+// newMember takes the member that it replaces, or nil.
+func newMember(given Member, old *member) *member {
+	m := &member{Member: given}
+	if len(m.Pools) == 0 {
+		m.Pools = []string{DefaultPool}
+	}
+	m.Protocol, m.BootstrapPort = cmp.Or(m.Protocol, ProtocolNIXL), cmp.Or(m.BootstrapPort, 8998)
+	for i, route := range openai.Routes() {
+		m.obstacles[i] = m.findObstacle(&route)
+	}
+	if old != nil && slices.Equal(m.Models, old.Models) {
+		m.listed, m.base, m.llamaCpp = old.listed, old.base, old.llamaCpp
+		return m
+	}
+	m.listed = make(map[string]Model, len(m.Models))
+	for _, listed := range slices.Backward(m.Models) {
+		m.listed[listed.ID] = listed
+		m.llamaCpp = m.llamaCpp || listed.OwnedBy == "llamacpp"
+		if listed.Parent == "" {
+			m.base = listed.ID
+		}
+	}
+	for name, listed := range m.listed {
+		if listed.Parent != "" && listed.ContextTokens == 0 {
+			listed.ContextTokens = m.listed[listed.Parent].ContextTokens
+			m.listed[name] = listed
+		}
+	}
+	return m
+}
+
+func (m *member) status() health.Status { return m.Target.Health().Status() }
+
+func (m *member) takesAnyModel() bool { return m.Healthy && len(m.Models) == 0 }
+
+func (m *member) lists(name string) bool {
+	_, ok := m.listed[name]
+	return ok
+}
+
+// model is a name that clients can ask for, with the members that serve it.
+type model struct {
+	Model
+	offers []offer
+}
+
+// weights is the model whose tokenizer and cache an adapter shares.
+func (m *model) weights() string { return cmp.Or(m.Parent, m.ID) }
+
+// offer is one member's way to serve a model.
+type offer struct {
+	*member
+	// contextTokens is 0 if unknown.
+	contextTokens int
+}
