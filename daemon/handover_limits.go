@@ -5,7 +5,7 @@ import (
 
 	"warmpath/daemon/fleet"
 	"warmpath/daemon/upgrade"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 	"warmpath/scheduler"
 )
 
@@ -85,7 +85,7 @@ func (l *sharedLimits) Estimate(inflight map[string]int) map[string]int {
 		}
 		pools := ranks[0].Pools
 		if len(pools) == 0 {
-			pools = []string{proxy.DefaultPool}
+			pools = []string{router.DefaultPool}
 		}
 		for _, pool := range pools {
 			places[poolLimit+pool] += inflight[url]

@@ -15,7 +15,7 @@ import (
 	sim "warmpath/benchmarks/engine"
 	"warmpath/daemon/config"
 	"warmpath/daemon/membership"
-	"warmpath/l7/proxy"
+	"warmpath/l7/router"
 	"warmpath/tokenpool"
 )
 
@@ -32,7 +32,7 @@ type rig struct {
 	t *testing.T
 
 	mu      sync.Mutex
-	members map[string]proxy.Member
+	members map[string]router.Member
 	// updates has one entry for each publication, like "+ID -ID".
 	updates     []string
 	fingerprint string
@@ -42,13 +42,13 @@ type rig struct {
 }
 
 func newRig(t *testing.T) *rig {
-	r := &rig{t: t, members: map[string]proxy.Member{}}
+	r := &rig{t: t, members: map[string]router.Member{}}
 	r.Fleet = New(Options{Publish: r.publish, Tokenizers: r, Logger: slog.New(slog.DiscardHandler), Metrics: metrics.NewSet()})
 	t.Cleanup(r.Close)
 	return r
 }
 
-func (r *rig) publish(changed []proxy.Member, removed []*proxy.Target) {
+func (r *rig) publish(changed []router.Member, removed []*router.Target) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var words []string
@@ -92,7 +92,7 @@ func (r *rig) locked(use func()) {
 	use()
 }
 
-func (r *rig) member(id string) (m proxy.Member) {
+func (r *rig) member(id string) (m router.Member) {
 	r.locked(func() { m = r.members[id] })
 	return m
 }
@@ -183,7 +183,7 @@ func TestApplyPublishesOnceThroughItsOwnCallback(t *testing.T) {
 		change := membership.Change{Probes: quickProbes, Endpoints: []membership.Endpoint{endpoint(a.URL, config.EndpointOptions{})}}
 		r.Prepare(t.Context(), change, patience)
 		var calls []int
-		r.Apply(change, func(changed []proxy.Member, _ []*proxy.Target) { calls = append(calls, len(changed)) })
+		r.Apply(change, func(changed []router.Member, _ []*router.Target) { calls = append(calls, len(changed)) })
 		if !slices.Equal(calls, []int{want}) {
 			t.Errorf("the callback got %v members, want one call with %d", calls, want)
 		}

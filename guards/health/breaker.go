@@ -5,9 +5,13 @@ import (
 	"time"
 )
 
-// backoffShare is the first backoff as a fraction of Options.Cooldown. It is short because the
-// engine may only have been full.
-const backoffShare = 8
+const (
+	// backoffShare is the first backoff as a fraction of Options.Cooldown. It is short because the
+	// engine may only have been full.
+	backoffShare = 8
+	// recentFailure is how long Report.FailedRecently stays set.
+	recentFailure = 10 * time.Second
+)
 
 // breaker follows an endpoint's results. State.mu guards it.
 //
@@ -27,6 +31,13 @@ type breaker struct {
 
 	failures uint64
 	cause    string
+	// recentLeft is how much longer the latest failure counts as recent.
+	recentLeft time.Duration
+}
+
+func (b *breaker) fail(cause string) {
+	b.failures++
+	b.cause, b.recentLeft = cause, recentFailure
 }
 
 func (b *breaker) forget() {
@@ -96,8 +107,7 @@ func (s *State) Fault(cause string, trial bool) (ejected bool) {
 		b := &s.breaker
 		b.errors.Add(1)
 		b.faults++
-		b.failures++
-		b.cause = cause
+		b.fail(cause)
 		wasEjected := b.position == Ejected
 		if trial || !wasEjected && b.faults >= s.opts.Failures {
 			b.open(Ejected, &s.opts)
@@ -113,8 +123,7 @@ func (s *State) Error(cause string, serverError bool) (suspect bool) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if serverError {
-		s.breaker.failures++
-		s.breaker.cause = cause
+		s.breaker.fail(cause)
 	}
 	return int(s.breaker.errors.Add(1)) >= s.opts.Failures
 }

@@ -91,7 +91,8 @@ func (s *State) Weight() float64 { return math.Float64frombits(s.weight.Load()) 
 func (s *State) Report() Report {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return Report{Status: s.derive(), Stalled: s.stall.stalled, Failures: s.breaker.failures, Cause: s.breaker.cause}
+	b := &s.breaker
+	return Report{Status: s.derive(), Stalled: s.stall.stalled, Failures: b.failures, FailedRecently: b.recentLeft > 0, Cause: b.cause}
 }
 
 // Configure replaces the options and keeps the state.
@@ -133,6 +134,7 @@ func (s *State) Tick(period time.Duration) (stalled bool) {
 	s.update(func() {
 		s.rampLeft = max(s.rampLeft-period, 0)
 		s.breaker.cooldownLeft = max(s.breaker.cooldownLeft-period, 0)
+		s.breaker.recentLeft = max(s.breaker.recentLeft-period, 0)
 		stalled = s.tickStall(period)
 	})
 	return stalled

@@ -39,6 +39,8 @@ type Report struct {
 	Stalled bool
 	// Failures counts the attempts that failed with a server's error.
 	Failures uint64
+	// FailedRecently is set for some seconds after each of those.
+	FailedRecently bool
 	// Cause describes the latest failure, or the errors that it is backing off from.
 	Cause string
 }

@@ -85,7 +85,8 @@ func (l *Lease) judgeError(status int) {
 	gateway := status >= http.StatusBadGateway && status <= http.StatusGatewayTimeout
 	// Ejecting an engine that is only full would overload the rest.
 	full := status == http.StatusTooManyRequests || gateway && m.Target.Inflight() > 1 && m.Target.Health().Quiet() < busyWithin
-	if !gateway && !full {
+	l.refused = !gateway && !full
+	if l.refused {
 		l.checks.excuse()
 	}
 	badRequest := status == http.StatusInternalServerError && m.llamaCpp
@@ -114,7 +115,7 @@ func (l *Lease) judgeRoute(status int) bool {
 		return false
 	}
 	history, learning := &m.Target.routes[l.route.Index], &l.settings.Learning
-	if int(history.failures.Add(1)) < learning.Failures || history.avoided() || !l.anyPeer(func(o offer) bool {
+	if int(history.failures.Add(1)) < learning.Failures || l.refusedBefore || history.avoided() || !l.anyPeer(func(o offer) bool {
 		other := &o.Target.routes[l.route.Index]
 		return other.proven.Load() || other.failures.Load() == 0
 	}) {
@@ -135,7 +136,7 @@ func (l *Lease) judgeEndpoint(cause string, serverError bool) {
 		l.countFailure(Answered, cause)
 	}
 	inARow := state.Error(cause, serverError)
-	outlier := inARow && (l.otherSide || l.anyPeer(func(o offer) bool { return !o.Target.Health().Failing() }))
+	outlier := inARow && !l.refusedBefore && (l.otherSide || l.anyPeer(func(o offer) bool { return !o.Target.Health().Failing() }))
 	if !outlier && !l.trial {
 		return
 	}
@@ -153,7 +154,7 @@ func (l *Lease) judgeEndpoint(cause string, serverError bool) {
 // only if it alone is failing, and not merely because one conversation keeps returning to its cache.
 func (l *Lease) settleUnchecked() {
 	drawn := l.ticket.Affinity != scheduler.AffinityNone && !l.trial
-	if !drawn && l.anyPeer(func(offer) bool { return true }) && !l.anyPeer(func(o offer) bool { return o.Target.Health().Failing() }) {
+	if !drawn && l.anyPeer(func(offer) bool { return true }) && !l.anyPeer(func(o offer) bool { return o.Target.Health().Report().FailedRecently }) {
 		l.router.confirm(l.raised)
 	}
 }

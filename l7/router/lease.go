@@ -69,6 +69,8 @@ type attempt struct {
 	otherSide bool
 	// checks is the suspicion that an earlier attempt raised, and that this one's result settles.
 	checks suspicion
+	// refused is set for an error that may be the request's, and refusedBefore if an earlier attempt had one.
+	refused, refusedBefore bool
 
 	waiting, generating, finished bool
 	outcome                       Outcome

@@ -115,6 +115,9 @@ func (p *Plan) gather(role Role) bool {
 	if avoided {
 		c.prefer(func(o offer) bool { return o.status().Usable() && !o.Target.routes[p.Route.Index].avoided() }, failsRoute)
 	}
+	if p.history.routeError {
+		c.prefer(func(o offer) bool { return o.status().Usable() && o.Target.routes[p.Route.Index].proven.Load() }, failsRoute)
+	}
 
 	ask, usable := &p.ask, false
 	ask.DecodeOnly, ask.MayTrial = role == RoleDecode, p.mayTrial()
@@ -162,7 +165,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 		splits: splits, streamed: p.Streamed || splits,
 		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",
 		trial:    l.ticket.Trial, holdsTrial: l.ticket.Trial, wasOut: l.ticket.Trial || m.status() != health.Ready,
-		otherSide: p.ask.ReadyOnly,
+		otherSide: p.ask.ReadyOnly, refusedBefore: p.history.refused,
 	}
 	if s := p.history.suspicion; s.member != nil && (s.member.Role == m.Role || s.member.Role == RoleBoth || m.Role == RoleBoth) {
 		l.checks = s

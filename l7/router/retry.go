@@ -13,6 +13,8 @@ type attempts struct {
 	// sent counts the failed attempts that reached an engine.
 	sent      int
 	suspicion suspicion
+	// refused and routeError are set once a lease has had them.
+	refused, routeError bool
 	// noTrial is set once the request has lost a trial to another, and lastResort once it has found
 	// no better side of its alias.
 	noTrial, lastResort bool
@@ -29,6 +31,8 @@ func (p *Plan) Retry(l *Lease) bool {
 		return false
 	}
 	p.history.failed = append(p.history.failed, l.member.Target)
+	p.history.refused = p.history.refused || l.refused
+	p.history.routeError = p.history.routeError || l.routeError
 	end := l.outcome.End
 	if !p.gather(RoleBoth) && !p.otherSideServes(health.Ejected) && (end != Unreachable || !p.stale()) {
 		l.raised.excuse()

@@ -26,6 +26,8 @@ type TargetOptions struct {
 	// Rank is set for one data-parallel rank of an engine.
 	Rank        *int
 	Connections Connections
+	// Clock must be the scheduler's.
+	Clock scheduler.Clock
 }
 
 // Target is one engine, or one data-parallel rank of it. It lives as long as the endpoint is in
@@ -49,7 +51,7 @@ func NewTarget(opts TargetOptions) *Target {
 		t.Rank = strconv.Itoa(*opts.Rank)
 		id += "#" + t.Rank
 	}
-	t.Endpoint = scheduler.NewEndpoint(id, scheduler.EndpointOptions{})
+	t.Endpoint = scheduler.NewEndpoint(id, scheduler.EndpointOptions{Clock: opts.Clock})
 	return t
 }
 
