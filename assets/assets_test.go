@@ -246,3 +246,16 @@ func FuzzTokenizerConfig(f *testing.F) {
 		}
 	})
 }
+
+func TestManifestMistakesNameTheirCause(t *testing.T) {
+	for content, want := range map[string]string{
+		"":                      "line 1 is not valid JSON",
+		"{\n\"version\": 1,\n}": "line 3 is not valid JSON",
+		`{"version": "1"}`:      `want an object with "version": 1`,
+		`[]`:                    `want an object with "version": 1`,
+	} {
+		if _, err := assets.ParseManifest([]byte(content)); err == nil || !strings.Contains(err.Error(), want) {
+			t.Errorf("%q gave %v, want %q", content, err, want)
+		}
+	}
+}

@@ -71,8 +71,12 @@ func ParseManifest(content []byte) (*Manifest, error) {
 func (m *Manifest) decode(content []byte) error {
 	// The version comes first: a later format would otherwise be refused for its new keys.
 	var head struct{ Version int }
-	if err := json.Unmarshal(content, &head); err != nil {
-		return err
+	err := json.Unmarshal(content, &head)
+	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+		return fmt.Errorf("line %d is not valid JSON: %w", 1+bytes.Count(content[:syntax.Offset], []byte("\n")), err)
+	}
+	if err != nil {
+		return fmt.Errorf(`want an object with "version": %d`, manifestVersion)
 	}
 	if head.Version != manifestVersion {
 		return fmt.Errorf("version is %d, and only %d is understood", head.Version, manifestVersion)

@@ -82,8 +82,8 @@ func (d *Daemon) reload(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	if keys := d.settings.Load().FixedChanges(c); len(keys) > 0 {
-		return fmt.Errorf("%s can't change by a reload; run 'warmpath upgrade', or restart", strings.Join(keys, ", "))
+	if err := d.settings.Load().CheckReload(c); err != nil {
+		return err
 	}
 	s, err := d.prepare(c)
 	if err != nil {

@@ -42,6 +42,8 @@ type Config struct {
 	Learning Learning `yaml:"learning"`
 
 	warnings []Problem
+	// blank is set if there is no file, or it holds only white space.
+	blank bool
 }
 
 // ServerTLS is a listener's certificate.

@@ -268,6 +268,23 @@ func TestFilesWithoutKeysWarnAndStayClosed(t *testing.T) {
 	}
 }
 
+func TestCheckReload(t *testing.T) {
+	dir := t.TempDir()
+	f := func(running, next, want string) {
+		t.Helper()
+		err := mustLoad(t, dir, running).CheckReload(mustLoad(t, dir, next))
+		if (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) {
+			t.Errorf("from %q to %q: got %v, want %q", running, next, err, want)
+		}
+	}
+	f("policy: least-load", "policy: prefix", "")
+	f("workers: 1", "workers: 2\nfast_path: off", "fast_path, workers can't change")
+	f("policy: least-load", "", "now empty")
+	f("policy: least-load", "\ufeff\r\n", "now empty")
+	f("policy: least-load", "# the defaults", "")
+	f("", "", "")
+}
+
 func TestFlagsOverrideTheFile(t *testing.T) {
 	off := false
 	c, err := Source{

@@ -82,7 +82,7 @@ func effective(c *Config) []any {
 func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
 	unexported := regexp.MustCompile(`\[|NAME|^discovery|^breaker|^tokenizer\.(nice|cache_bytes|remote_calls)`)
 	dir := t.TempDir()
-	want, checked := effective(mustLoad(t, dir, "")), 0
+	want, checked := effective(mustLoad(t, dir, "# defaults")), 0
 	for key, cell := range documentedKeys(t) {
 		if !strings.HasPrefix(cell, "`") || unexported.MatchString(key) {
 			continue

@@ -1,12 +1,15 @@
 package config
 
 import (
+	"bytes"
+	"errors"
 	"fmt"
 	"maps"
 	"path/filepath"
 	"reflect"
 	"runtime"
 	"slices"
+	"strings"
 	"time"
 
 	"warmpath/assets/textfile"
@@ -77,7 +80,7 @@ func (s Source) Load() (*Config, error) {
 	if err := r.err(); err != nil {
 		return nil, err
 	}
-	c.warnings = r.warnings
+	c.warnings, c.blank = r.warnings, len(bytes.TrimSpace(text)) == 0
 	return c, nil
 }
 
@@ -125,8 +128,12 @@ func override[T comparable](r *report, key string, value *T, flag T) {
 	}
 }
 
-// FixedChanges lists the keys in which next differs, and that a running daemon can't change.
-func (c *Config) FixedChanges(next *Config) []string {
+// CheckReload says why a daemon that runs with c can't take next, or returns nil.
+func (c *Config) CheckReload(next *Config) error {
+	// A failed `generate > file` leaves this, and the defaults would drop every key and token.
+	if next.blank && !c.blank {
+		return errors.New("the configuration file is now empty; to mean all the defaults, leave a # comment in it")
+	}
 	var keys []string
 	for key, same := range map[string]bool{
 		"listen":                 c.Listen == next.Listen,
@@ -147,6 +154,9 @@ func (c *Config) FixedChanges(next *Config) []string {
 			keys = append(keys, key)
 		}
 	}
+	if len(keys) == 0 {
+		return nil
+	}
 	slices.Sort(keys)
-	return keys
+	return fmt.Errorf("%s can't change by a reload; run 'warmpath upgrade', or restart", strings.Join(keys, ", "))
 }

@@ -2,6 +2,7 @@ package e2e
 
 import (
 	"net/http"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"testing"
@@ -68,6 +69,15 @@ func TestStartingWithoutKeysAdmitsNoClient(t *testing.T) {
 	if !strings.Contains(d.Log(), "every client is refused") {
 		t.Errorf("no warning in:\n%s", d.Log())
 	}
+}
+
+func TestEmptyingTheConfigurationKeepsItsKeys(t *testing.T) {
+	t.Parallel()
+	s := engine.StartFor(t, engine.Options{})
+	d := daemontest.Start(t, options{Endpoints: []string{s.URL}, YAML: "clients: {api_keys: [{file: keys}]}", Files: map[string]string{"keys": "sk-a"}})
+	d.WriteFile(filepath.Base(d.ConfigFile), "")
+	want(t, d.Do(http.MethodPost, d.AdminURL+"/api/reload", ""), http.StatusConflict, "now empty")
+	want(t, d.Chat(hello), http.StatusUnauthorized)
 }
 
 func TestEmptyingTheAdminTokenClosesTheAdminAPI(t *testing.T) {

@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"warmpath/assets/textfile"
+	"warmpath/l7/openai"
 	"warmpath/tokenpool"
 )
 
@@ -77,14 +78,16 @@ func readTokenizeBody(stdin io.Reader) ([]byte, tokenpool.Kind, error) {
 	if err != nil {
 		return nil, 0, fmt.Errorf("read the request body: %w", err)
 	}
-	var fields map[string]json.RawMessage
-	if err := json.Unmarshal(body, &fields); err != nil {
-		return nil, 0, fmt.Errorf("standard input is not a JSON object: %w", err)
+	// The daemon's decoder takes what the engines take, such as NaN.
+	var request openai.Request
+	if err := request.Decode(body); err != nil {
+		return nil, 0, fmt.Errorf("standard input is not a JSON object that an engine would take: %w", err)
 	}
-	switch {
-	case fields["messages"] != nil:
+	anyRequest, _ := openai.Find([]byte("/invocations"))
+	switch anyRequest.Judge(&request).Name {
+	case "chat":
 		return body, tokenpool.Chat, nil
-	case fields["prompt"] != nil:
+	case "completions":
 		return body, tokenpool.Completion, nil
 	}
 	return nil, 0, errors.New("the request has neither messages nor a prompt")

@@ -47,6 +47,7 @@ func TestTokenizeCommand(t *testing.T) {
 	f(exitOK, `{"tokens":[55]}`, chat, "tokenize", "--tokenizer", dir, "--chat-template", template, "--chat-template-kwargs", `{"n":7}`)
 	f(exitOK, `{"tokens":[33],"batch":[[33],[]]}`, `{"prompt":["!",""],"add_special_tokens":false}`, "tokenize", "--tokenizer", dir)
 	f(exitOK, `"media_left_out":1`, `{"messages":[{"role":"user","content":[{"type":"image_url"}]}]}`, "tokenize", "--tokenizer", dir)
+	f(exitOK, `{"tokens":[33]}`, `{"messages":null,"prompt":"!","add_special_tokens":false,"top_p":NaN,"seed":-Infinity}`, "tokenize", "--tokenizer", dir)
 	f(exitUsage, "--tokenizer DIR", chat, "tokenize")
 	f(exitUsage, "content format", chat, "tokenize", "--tokenizer", dir, "--content-format", "list")
 	f(exitFailure, "no such file", chat, "tokenize", "--tokenizer", filepath.Join(dir, "absent"))
