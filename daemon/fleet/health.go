@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/rawio"
 )
 
 // healthPaths lists the routes that tell an engine's health, of which the first that it has counts.
@@ -56,6 +57,8 @@ func (e *engine) readHealth(in probeInput) {
 func (e *engine) judge(err error, asked time.Time) {
 	switch {
 	case probe.OurFault(err):
+	case errors.Is(err, context.DeadlineExceeded) && time.Since(asked) > e.probes.Timeout+rawio.PauseThreshold && !e.starting():
+		// A timeout that is noticed this late was this process's own pause.
 	case err == nil:
 		e.failures = 0
 		e.setHealth(e.metadataFresh, e.reason)
