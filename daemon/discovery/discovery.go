@@ -72,6 +72,16 @@ func (k known) Validate() error {
 	return nil
 }
 
+func (k known) Clone() (clone known) {
+	if len(k.Sources) > 0 {
+		clone.Sources = make(map[string]answer, len(k.Sources))
+	}
+	for key, a := range k.Sources {
+		clone.Sources[key] = answer{append([]Endpoint(nil), a.Endpoints...), append([]string(nil), a.Drained...)}
+	}
+	return clone
+}
+
 // reporter takes a source's answer, or why it has none, and returns once the fleet has applied it.
 type reporter func(answer, error)
 

@@ -24,17 +24,21 @@ const watchInterval = 250 * time.Millisecond
 var errOtherVersion = errors.New("written by another version of warmpath")
 
 // Value is a JSON-encodable type that can tell a damaged instance from a sound one.
-type Value interface{ Validate() error }
+type Value[T any] interface {
+	Validate() error
+	// Clone returns a copy that shares nothing, with nil for each empty list as decoding gives.
+	Clone() T
+}
 
 // envelope is the form on disk.
-type envelope[T Value] struct {
+type envelope[T Value[T]] struct {
 	Version int `json:"version"`
 	Data    T   `json:"data"`
 }
 
 // File is one durable value. Two processes may share it, as they do during an upgrade:
 // each update locks the directory and starts from what is on disk.
-type File[T Value] struct {
+type File[T Value[T]] struct {
 	path     string // empty in memory
 	version  int
 	logger   *slog.Logger
@@ -42,12 +46,13 @@ type File[T Value] struct {
 
 	mu      sync.Mutex
 	current []byte // the last sound encoding, read or written
+	value   T      // what current encodes; never handed out
 	foreign bool   // another process changed it, and Watch has not yet said so
 }
 
 // OpenFile reads the named file of the state directory. A missing file gives the zero value.
 // So does one that is damaged or of another version: it is renamed, and a warning says to what.
-func OpenFile[T Value](name string, version int, opts Options) (*File[T], error) {
+func OpenFile[T Value[T]](name string, version int, opts Options) (*File[T], error) {
 	if opts.Logger == nil {
 		opts.Logger = slog.New(slog.DiscardHandler)
 	}
@@ -93,7 +98,7 @@ func (f *File[T]) Durable() bool { return f.path != "" }
 func (f *File[T]) Load() T {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	return f.value()
+	return f.value.Clone()
 }
 
 // Update applies change to the newest value and returns the result once it is on disk.
@@ -102,7 +107,7 @@ func (f *File[T]) Update(change func(*T)) (T, error) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	err := f.update(change)
-	return f.value(), err
+	return f.value.Clone(), err
 }
 
 func (f *File[T]) update(change func(*T)) error {
@@ -117,7 +122,7 @@ func (f *File[T]) update(change func(*T)) error {
 			return err
 		}
 	}
-	next := f.value()
+	next := f.value.Clone()
 	change(&next)
 	data, err := f.encode(next)
 	if err != nil {
@@ -128,7 +133,7 @@ func (f *File[T]) update(change func(*T)) error {
 			return fmt.Errorf("store the change: %w", err)
 		}
 	}
-	f.current = data
+	f.current, f.value = data, next.Clone()
 	return nil
 }
 
@@ -195,10 +200,11 @@ func (f *File[T]) adopt(data []byte) error {
 	if bytes.Equal(data, f.current) {
 		return nil
 	}
-	if _, err := decode[T](data, f.version); err != nil {
+	value, err := decode[T](data, f.version)
+	if err != nil {
 		return err
 	}
-	f.current, f.foreign = data, true
+	f.current, f.value, f.foreign = data, value, true
 	return nil
 }
 
@@ -210,11 +216,6 @@ func (f *File[T]) moveAside(cause error) error {
 	f.setAside.Inc()
 	f.logger.Warn("state file set aside", "file", f.path, "kept_as", kept, "cause", cause)
 	return nil
-}
-
-func (f *File[T]) value() T {
-	v, _ := decode[T](f.current, f.version) // current was checked before it was kept
-	return v
 }
 
 func (f *File[T]) encode(v T) ([]byte, error) {
@@ -231,7 +232,7 @@ func (f *File[T]) encode(v T) ([]byte, error) {
 	return append(data, '\n'), nil
 }
 
-func decode[T Value](data []byte, version int) (T, error) {
+func decode[T Value[T]](data []byte, version int) (T, error) {
 	var zero, v T
 	var head struct {
 		Version int             `json:"version"`

@@ -42,6 +42,11 @@ func (s State) Validate() error {
 	return nil
 }
 
+// Clone returns a copy that shares nothing.
+func (s State) Clone() State {
+	return State{append([]Endpoint(nil), s.Endpoints...), append([]string(nil), s.Drained...), append([]string(nil), s.Removed...)}
+}
+
 // Store holds the operators' changes.
 type Store = File[State]
 
