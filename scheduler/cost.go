@@ -128,7 +128,7 @@ func (p *pick) homePull(e *Endpoint, c *candidate, perToken float64) float64 {
 // ramping reports whether slow start keeps this request off e. Every turn of a conversation draws the
 // same lot, so one that was let in stays as the weight rises.
 func (p *pick) ramping(e *Endpoint) bool {
-	weight := min(e.Weight(), e.health.Weight())
+	weight := e.health.Weight()
 	return weight < 1 && float64(prefix.Mix(e.idHash, p.key)>>11)/(1<<53) >= weight
 }
 

@@ -20,8 +20,12 @@ const (
 	// yieldsPerEndpoint bounds, per candidate, how often a waiter lets a free place go to those behind
 	// it because its prompt is cached on another endpoint.
 	yieldsPerEndpoint = 4
-	// quoteLifetime is how long a quote is trusted. It covers the prices that drift with no signal.
-	quoteLifetime = time.Second
+	// Quotes expire, to cover the prices that drift with no signal. They last longer in a long queue for
+	// a large fleet, which bounds the CPU that renewing them takes.
+	minQuoteLifetime = time.Second
+	lifetimePerPrice = 100 * time.Microsecond
+	// sweepPerWaiter spaces the passes that go through the whole queue, for the same reason.
+	sweepPerWaiter = 100 * time.Microsecond
 )
 
 // holdFor is how much longer the endpoint's backlog is worth holding requests for. Only first tokens
@@ -65,20 +69,21 @@ func (s *Scheduler) dispatch() {
 	s.room.mu.Lock()
 	defer s.unlockRoom()
 	s.room.woken.Store(false)
-	s.pass(s.clock.Now())
+	s.pass(s.clock.Now(), nil)
 }
 
-// A plan is an endpoint's part in one pass over the waiting room.
+// A plan is what passes over the waiting room know of an endpoint.
 type plan struct {
-	hasRoom bool          // it is usable, and under its limit
-	hold    time.Duration // how long its backlog is still worth holding for
-	booked  float64       // seconds of prefill, for waiters earlier in the pass that chose it
+	hasRoom   bool          // it is usable, and under its limit
+	heldUntil time.Duration // when its backlog is no longer worth holding for; zero if it isn't now
 
+	// The rest holds for one pass.
+	booked       float64 // seconds of prefill, for waiters earlier in the pass that chose it
 	backlog      float64 // in seconds; read when the first waiter needs it
 	backlogKnown bool
 }
 
-func (p *plan) free() bool { return p.hasRoom && p.hold == 0 }
+func (p *plan) free() bool { return p.hasRoom && p.heldUntil == 0 }
 
 // A quote is what a waiter found when it last priced all its candidates.
 type quote struct {
@@ -104,16 +109,21 @@ type planner struct {
 // books its prefill there, so that those behind it see the true wait and turn to idle engines.
 //
 // A waiter keeps its quote between passes and prices only the endpoints that have changed. It prices
-// them all again only when it is likely to start.
+// them all again only when it is likely to start. The pass ends once those endpoints are taken and
+// it has reached the newcomer, if there is one. Those behind wait for a sweep of the whole queue.
 //
 // When limits bind, places come free in no useful order, and filling each from the head of the queue
 // would end affinity just when recomputing costs most. So a waiter whose prompt is on a full endpoint
 // gives the rest of its priority class first refusal.
-func (s *Scheduler) pass(now time.Duration) {
-	n := planner{scheduler: s, now: now}
+func (s *Scheduler) pass(now time.Duration, newcomer *waiter) {
+	r, n := &s.room, planner{scheduler: s, now: now}
 	n.readEndpoints()
+	sweep, sweepOwed := now >= r.sweepAt, false
+	if sweep {
+		r.sweepAt = now + sweepPerWaiter*time.Duration(r.queue.Len())
+	}
 	var yielded []*waiter
-	for entry := range s.room.queue.All {
+	for entry := range r.queue.All {
 		if len(yielded) > 0 && yielded[0].Priority != entry.Priority {
 			n.offerAgain(yielded)
 			yielded = yielded[:0]
@@ -121,31 +131,37 @@ func (s *Scheduler) pass(now time.Duration) {
 		if n.spent() {
 			break
 		}
+		if !sweep && newcomer == nil && !slices.ContainsFunc(n.opened, n.takesWaiters) {
+			sweepOwed = true
+			break
+		}
 		w := entry.Value
+		if w == newcomer {
+			newcomer = nil
+		}
 		if n.visit(w) == cacheFull {
 			w.yields++
 			yielded = append(yielded, w)
 		}
 	}
 	n.offerAgain(yielded)
-	s.armTimer(now)
+	s.armTimer(now, sweepOwed)
 }
 
-// readEndpoints starts each wanted endpoint's plan, and takes in its signals.
+// readEndpoints renews the plans of the endpoints that have signalled or whose hold has ended.
 func (n *planner) readEndpoints() {
 	var healthChanged []*Endpoint
 	for _, e := range n.scheduler.room.wanted {
-		var changes uint32
-		if e.changes.Load() != 0 {
-			changes = e.changes.Swap(0)
+		e.plan.booked, e.plan.backlogKnown = 0, false
+		n.count(&e.plan, 1)
+		if e.changes.Load() == 0 && (e.plan.heldUntil == 0 || n.now < e.plan.heldUntil) {
+			continue
 		}
-		if changes&changedHealth != 0 {
+		if e.changes.Swap(0)&changedHealth != 0 {
 			healthChanged = append(healthChanged, e)
 		}
-		last := e.plan
-		e.plan = plan{}
 		n.update(e)
-		if e.plan.hasRoom && (changes != 0 || !last.hasRoom || e.plan.free() && !last.free()) {
+		if e.plan.hasRoom {
 			n.opened = append(n.opened, e)
 		}
 	}
@@ -161,7 +177,7 @@ func (n *planner) followHealth(changed []*Endpoint) {
 		if !slices.ContainsFunc(changed, func(e *Endpoint) bool { return w.candidate(e) != nil }) {
 			continue
 		}
-		w.quote = quote{}
+		n.scheduler.room.voidQuote(w)
 		if !w.pick.findUsable() {
 			n.scheduler.finish(w, ErrNoEndpoint, n.now)
 		}
@@ -173,10 +189,18 @@ func (n *planner) spent() bool {
 	return n.free == 0 && (n.withRoom == 0 || n.scheduler.room.overdue == 0)
 }
 
+// takesWaiters reports whether some waiter could start on the endpoint now.
+func (n *planner) takesWaiters(e *Endpoint) bool {
+	return e.plan.free() || e.plan.hasRoom && n.scheduler.room.overdue > 0
+}
+
 func (n *planner) update(e *Endpoint) {
 	n.count(&e.plan, -1)
 	e.plan.hasRoom = e.hasRoom() && e.health.Status().Usable()
-	e.plan.hold, e.plan.backlogKnown = e.holdFor(n.now), false
+	e.plan.heldUntil, e.plan.backlogKnown = 0, false
+	if hold := e.holdFor(n.now); hold > 0 {
+		e.plan.heldUntil = n.now + hold
+	}
 	n.count(&e.plan, 1)
 }
 
@@ -268,16 +292,17 @@ func (n *planner) quotedCost(w *waiter) float64 {
 
 // offer prices all of a waiter's candidates, and places it or gives it a new quote.
 func (n *planner) offer(w *waiter, mayYield bool) result {
-	p := w.pick
+	r, p := &n.scheduler.room, w.pick
 	if !p.pool.hasRoom() {
-		w.quote = quote{}
+		r.voidQuote(w)
 		return allFull
 	}
-	w.quote = quote{expires: n.now + quoteLifetime, cheapestFree: math.Inf(1)}
+	lifetime := max(minQuoteLifetime, lifetimePerPrice*time.Duration(r.queue.Len()*len(p.usable)))
+	w.quote = quote{expires: n.now + lifetime, cheapestFree: math.Inf(1)}
 	if p.findUsable() && !p.anyHasRoom() {
 		return allFull
 	}
-	n.scheduler.room.quotes++
+	r.quotes++
 	result := p.place(w.ticket, n.now, w.stage, mayYield)
 	switch result {
 	case placed:
@@ -293,12 +318,13 @@ func (n *planner) offer(w *waiter, mayYield bool) result {
 		n.scheduler.finish(w, ErrNoEndpoint, n.now)
 	case deferred:
 		c := p.chosen
+		n.update(c.endpoint) // a request that was placed outside a pass may have given it the backlog
 		w.quote.choice, w.quote.cheapestFree = c.endpoint, p.cheapestFree
 		w.quote.baseCost = p.chosenCost - c.queueSeconds(n.now, true)
 		w.quote.prefillSeconds = float64(p.promptTokens-c.tokens) * c.secondsPerToken
 		c.endpoint.plan.booked += w.quote.prefillSeconds
 	case allFull:
-		w.quote = quote{} // it lost a race, and no endpoint need change before there is room again
+		r.voidQuote(w) // it lost a race, and no endpoint need change before there is room again
 	}
 	return result
 }
@@ -312,23 +338,27 @@ func (n *planner) offerAgain(yielded []*waiter) {
 	}
 }
 
-// armTimer arranges a pass for when the first backlog should have cleared.
-func (s *Scheduler) armTimer(now time.Duration) {
-	r, soonest := &s.room, time.Duration(0)
+// armTimer arranges a pass for when the first backlog should have cleared, or a sweep is due.
+func (s *Scheduler) armTimer(now time.Duration, sweepOwed bool) {
+	const never = time.Duration(math.MaxInt64)
+	r, soonest := &s.room, never
+	if sweepOwed {
+		soonest = max(r.sweepAt, now)
+	}
 	for _, e := range r.wanted {
-		if left := e.plan.hold; left > 0 && (soonest == 0 || left < soonest) {
-			soonest = left
+		if e.plan.heldUntil > 0 {
+			soonest = min(soonest, e.plan.heldUntil)
 		}
 	}
 	if r.stopTimer != nil {
-		if soonest > 0 && now < r.wakeAt && r.wakeAt <= now+soonest+time.Millisecond {
+		if soonest != never && now < r.wakeAt && r.wakeAt <= soonest+time.Millisecond {
 			return
 		}
 		r.stopTimer()
 		r.stopTimer = nil
 	}
-	if soonest > 0 {
-		soonest += time.Millisecond
-		r.wakeAt, r.stopTimer = now+soonest, s.clock.AfterFunc(soonest, s.dispatch)
+	if soonest != never {
+		r.wakeAt = soonest + time.Millisecond
+		r.stopTimer = s.clock.AfterFunc(r.wakeAt-now, s.dispatch)
 	}
 }

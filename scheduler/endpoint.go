@@ -3,7 +3,6 @@ package scheduler
 import (
 	"cmp"
 	"fmt"
-	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -41,7 +40,6 @@ type Endpoint struct {
 	gauge   guards.Gauge
 	health  *health.State
 	failed  atomic.Pointer[failedLoad]  // written by Fail, and cleared by the pick that finds it lapsed
-	weight  atomic.Uint64               // float64 bits; written by SetWeight
 	scraped atomic.Pointer[observation] // written by Observe and Restarted
 
 	text    *prefix.TextIndex
@@ -60,7 +58,6 @@ type Endpoint struct {
 	totals        hitTotals
 	servedVersion atomic.Uint32 // the version of text at the latest placement that has been served
 	unlimited     guards.Gauge  // the requests that no limit applies to
-	changes       atomic.Uint32 // set by signal, and cleared by a pass
 
 	// Written under the waiting room's mutex.
 	waiters    atomic.Int32 // waiting requests that have it as a candidate
@@ -69,7 +66,8 @@ type Endpoint struct {
 	plan       plan
 	positions  *candidateIndex // the last one whose list began with this endpoint
 
-	tokens prefix.TokenIndex
+	changes atomic.Uint32 // set by signal, and cleared by a pass
+	tokens  prefix.TokenIndex
 }
 
 // NewEndpoint returns an open endpoint. Balancers agree on placement only if they use the same id.
@@ -84,7 +82,6 @@ func NewEndpoint(id string, opts EndpointOptions) *Endpoint {
 	e.health = health.New(&e.gauge, func() { e.signal(changedHealth) })
 	e.openings.Store(-1)
 	e.gauge.SetLimit(opts.Limit)
-	e.SetWeight(1)
 	e.SetCacheTokens(opts.CacheTokens)
 	return e
 }
@@ -123,13 +120,6 @@ func (e *Endpoint) SetElsewhere(requests int) {
 }
 
 func (e *Endpoint) hasRoom() bool { return e.gauge.Admits(e.gauge.Load()) }
-
-// SetWeight gives the endpoint that fraction, from 0 to 1, of the requests it would otherwise get.
-// It still takes those for which no other endpoint has room.
-func (e *Endpoint) SetWeight(weight float64) { e.weight.Store(math.Float64bits(fraction(weight))) }
-
-// Weight is the value given to SetWeight.
-func (e *Endpoint) Weight() float64 { return math.Float64frombits(e.weight.Load()) }
 
 // fraction clamps to [0, 1], with NaN as 0.
 func fraction(v float64) float64 {

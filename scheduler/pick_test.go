@@ -141,16 +141,19 @@ func TestClosedEndpointsTakeNothing(t *testing.T) {
 func TestSlowStartTakesItsFraction(t *testing.T) {
 	for _, policy := range []Policy{PolicyPrefix, PolicyRoundRobin, PolicyLeastLoad} {
 		withFleet(t, 2, Options{Policy: policy}, func(f *fixture) {
-			f.endpoints[1].SetWeight(0.1)
+			f.endpoints[1].Health().Recovered() // it starts at a tenth
 			if counts := f.spread(400, func(int) *attempt { return f.start(f.fresh(50)) }); counts[1] < 20 || counts[1] > 60 {
 				f.Errorf("%s: spread %v", policy, counts)
 			}
-			f.endpoints[1].SetWeight(math.NaN())
-			if x := f.Explain(f.fresh(50)); x.Index != 0 || !strings.Contains(x.Reason, "slow start") {
+			keptOff := f.fresh(50)
+			for i := 0; f.Explain(keptOff).Candidates[1].Costs.Balance < SlowStartSeconds; i++ {
+				keptOff = f.chat("", words(-1-i, 50))
+			}
+			if x := f.Explain(keptOff); x.Index != 0 || !strings.Contains(x.Reason, "slow start") {
 				f.Errorf("%+v", x)
 			}
 			f.endpoints[0].SetLimit(1)
-			f.wantEndpoint(f.start(f.fresh(50)), 1)
+			f.wantEndpoint(f.start(keptOff), 1)
 		})
 	}
 }

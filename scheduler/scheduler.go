@@ -166,12 +166,13 @@ func (s *Scheduler) Configure(opts Options) {
 	s.settings.Store(&opts)
 	for entry := range s.room.queue.All {
 		w := entry.Value
-		w.pick.settings, w.quote = &opts, quote{}
+		w.pick.settings = &opts
+		s.room.voidQuote(w)
 		if !w.pick.mayHold() {
 			s.room.markOverdue(w)
 		}
 	}
-	s.pass(s.clock.Now())
+	s.pass(s.clock.Now(), nil)
 }
 
 // Queued is the number of requests that are waiting.

@@ -81,10 +81,11 @@ type waitingRoom struct {
 
 	mu        sync.Mutex
 	queue     admission.Queue[*waiter]
-	wanted    []*Endpoint // the waiters' candidates
-	overdue   int         // waiters at that stage
-	quotes    int         // times that a waiter has priced all its candidates
-	finished  []*waiter   // to be told once mu is unlocked
+	wanted    []*Endpoint   // the waiters' candidates
+	overdue   int           // waiters at that stage
+	quotes    int           // times that a waiter has priced all its candidates
+	finished  []*waiter     // to be told once mu is unlocked
+	sweepAt   time.Duration // from when a pass goes through the whole queue
 	wakeAt    time.Duration
 	stopTimer func() bool // of the timer for wakeAt; nil when there is none
 }
@@ -100,7 +101,7 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	w.ticket, w.done = t, done
 	s.add(w)
 
-	s.pass(now)
+	s.pass(now, w)
 	if w.Queued() && !p.findUsable() {
 		s.finish(w, ErrNoEndpoint, now)
 	}
@@ -150,6 +151,7 @@ func (s *Scheduler) add(w *waiter) {
 		e.heldTokens.Add(w.share)
 		if e.waiters.Load() == 0 {
 			e.scheduler.Store(s)
+			e.changes.Or(changedLoad) // nothing is signalled while nobody waits
 			r.wanted = append(r.wanted, e)
 		}
 		e.waiters.Add(1)
@@ -160,7 +162,8 @@ func (s *Scheduler) add(w *waiter) {
 	r.queue.Push(&w.Entry)
 	r.length.Add(1)
 	if !p.mayHold() {
-		r.markOverdue(w)
+		w.stage = overdue
+		r.overdue++
 	}
 }
 
@@ -209,10 +212,14 @@ func (s *Scheduler) unlockRoom() {
 
 func (r *waitingRoom) markOverdue(w *waiter) {
 	if w.stage != overdue {
-		w.stage, w.quote = overdue, quote{}
+		w.stage = overdue
 		r.overdue++
+		r.voidQuote(w)
 	}
 }
+
+// voidQuote makes the next pass price all of a waiter's candidates.
+func (r *waitingRoom) voidQuote(w *waiter) { w.quote, r.sweepAt = quote{}, 0 }
 
 // armCheck sets the timer for a waiter's next check.
 func (s *Scheduler) armCheck(w *waiter, now time.Duration) {
@@ -242,12 +249,12 @@ func (s *Scheduler) check(w *waiter) {
 		w.deadline += now - w.checkedAt
 		if now >= w.holdUntil {
 			s.room.markOverdue(w)
-			s.pass(now)
+			s.pass(now, nil)
 		}
 	}
 	w.checkedAt = now
 	if w.Queued() && now >= w.deadline {
-		s.pass(now) // a place that has just come free goes to the head of the queue
+		s.pass(now, nil) // a place that has just come free goes to the head of the queue
 	}
 	switch {
 	case !w.Queued():
