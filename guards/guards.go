@@ -84,12 +84,18 @@ func (l *Lease) ReserveIfUnchanged(g *Gauge, seen Load, prefillTokens int) bool 
 	if l.Held() {
 		panic("guards: lease reserved while still held")
 	}
+	elsewhere := g.elsewhere.Load()
 	if !g.Admits(seen) {
 		return false
 	}
 	// The lease records what it really added, so a saturated prefill field still returns to zero.
 	amount := oneRequest + min(Load(max(prefillTokens, 0)), prefillMask-seen&prefillMask)
 	if !g.word.CompareAndSwap(uint64(seen), uint64(seen+amount)) {
+		return false
+	}
+	// The place may have been given to another process since Admits.
+	if g.elsewhere.Load() > elsewhere {
+		g.word.Add(-uint64(amount))
 		return false
 	}
 	l.gauge = g

@@ -58,15 +58,20 @@ type Placement struct {
 // A Plan is all that it takes to place and send one request, for as long as it may be sent again.
 // One goroutine uses it.
 type Plan struct {
+	planned
+	// The rest is memory that outlasts a request.
+	decoded openai.Request
+	chain   prefix.Builder
+	tokens  Tokens
+}
+
+type planned struct {
 	Decision
 	// Body and Query are what the engine is to be sent. Reserve may change them.
 	Body, Query []byte
 
 	router  *Router
 	request Request
-	decoded openai.Request
-	chain   prefix.Builder
-	tokens  Tokens
 
 	// prepare settles these under one view.
 	view   *view
@@ -98,8 +103,7 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 // Reset drops every reference to the request and the fleet, and keeps the plan's memory.
 func (p *Plan) Reset() {
 	p.decoded.Reset()
-	*p = Plan{
-		decoded: p.decoded, chain: p.chain, tokens: Tokens{IDs: p.tokens.IDs},
+	p.planned = planned{
 		ask:      scheduler.Request{Candidates: emptied(p.ask.Candidates)},
 		eligible: p.eligible.emptied(), candidates: p.candidates.emptied(),
 	}
