@@ -11,6 +11,7 @@ import (
 	"warmpath/benchmarks/engine/publish"
 	"warmpath/daemon/config"
 	"warmpath/daemon/membership"
+	"warmpath/guards/polltest"
 )
 
 func publishing(t *testing.T) *sim.Server {
@@ -41,7 +42,7 @@ func TestSharedPublisherIsFollowedByNobodyUntilTheConflictEnds(t *testing.T) {
 	first, second := a.Publisher(0).Bind, b.Publisher(0).Bind
 	subscribers := func(onA, onB int) {
 		t.Helper()
-		await(t, fmt.Sprint(onA, " and ", onB, " subscribers"), func() bool {
+		polltest.Eventually(t, fmt.Sprint(onA, " and ", onB, " subscribers"), func() bool {
 			return a.Publisher(0).Subscribers() == onA && b.Publisher(0).Subscribers() == onB
 		})
 	}
@@ -114,7 +115,7 @@ func TestOnlyTheRanksWhosePortsOverlapLoseTheirEvents(t *testing.T) {
 	r.set(wanted)
 	r.wantEvents(b.URL+"#0", "")
 	lift()
-	await(t, "ranks", func() bool { return r.member(a.URL + "#1").Healthy })
+	polltest.Eventually(t, "ranks", func() bool { return r.member(a.URL + "#1").Healthy })
 	r.wantEvents(a.URL+"#0", "")
 	r.wantEvents(a.URL+"#1", b.URL+"#0")
 	r.wantEvents(b.URL+"#0", a.URL+"#1")

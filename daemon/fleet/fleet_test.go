@@ -15,6 +15,7 @@ import (
 	sim "warmpath/benchmarks/engine"
 	"warmpath/daemon/config"
 	"warmpath/daemon/membership"
+	"warmpath/guards/polltest"
 	"warmpath/l7/router"
 	"warmpath/tokenpool"
 )
@@ -126,21 +127,12 @@ func (r *rig) wantUpdates(want ...string) {
 	}
 }
 
-func await(t *testing.T, what string, condition func() bool) {
-	t.Helper()
-	for deadline := time.Now().Add(patience); !condition(); time.Sleep(2 * time.Millisecond) {
-		if time.Now().After(deadline) {
-			t.Fatalf("gave up waiting for %s", what)
-		}
-	}
-}
-
 // awaitProbes waits until each path has been asked for a few more times.
 func awaitProbes(t *testing.T, s *sim.Server, paths ...string) {
 	t.Helper()
 	for _, path := range paths {
 		before := len(s.Seen(path))
-		await(t, "probes of "+path, func() bool { return len(s.Seen(path)) >= before+3 })
+		polltest.Eventually(t, "probes of "+path, func() bool { return len(s.Seen(path)) >= before+3 })
 	}
 }
 
@@ -159,7 +151,7 @@ func TestOnlyWhatChangedIsPublished(t *testing.T) {
 	r.wantUpdates()
 
 	b.SetModels([]string{"demo"}, []string{"sql"})
-	await(t, "the adapter", func() bool { return len(r.member(b.URL).Models) == 2 })
+	polltest.Eventually(t, "the adapter", func() bool { return len(r.member(b.URL).Models) == 2 })
 	r.wantUpdates("+" + b.URL)
 
 	r.set([]membership.Endpoint{endpoint(a.URL, config.EndpointOptions{Pool: []string{"long"}})})
@@ -229,9 +221,9 @@ func TestModelsAreUnknownOnlyUntilAnEngineIsReached(t *testing.T) {
 		t.Errorf("an engine that was never reached is %+v", m)
 	}
 	lift()
-	await(t, "health", func() bool { return r.member(a.URL).Healthy })
+	polltest.Eventually(t, "health", func() bool { return r.member(a.URL).Healthy })
 	a.Close()
-	await(t, "the loss of health", func() bool { return !r.member(a.URL).Healthy })
+	polltest.Eventually(t, "the loss of health", func() bool { return !r.member(a.URL).Healthy })
 	if m := r.member(a.URL); len(m.Models) != 1 {
 		t.Errorf("an engine that is down lost its models: %+v", m)
 	}
@@ -243,7 +235,7 @@ func TestRanksReplaceTheWholeEngineInOneUpdate(t *testing.T) {
 	r := newRig(t)
 	r.add(a)
 	lift()
-	await(t, "ranks", func() bool { return r.member(a.URL + "#1").Healthy })
+	polltest.Eventually(t, "ranks", func() bool { return r.member(a.URL + "#1").Healthy })
 	r.wantUpdates("+"+a.URL, "+"+a.URL+"#0 +"+a.URL+"#1 -"+a.URL)
 }
 
@@ -258,7 +250,7 @@ func TestTokenizersAreComparedWhenEitherSideChanges(t *testing.T) {
 	distrusted := func() bool { return r.member(a.URL).Distrusted["demo"] }
 
 	r.locked(func() { r.fingerprint, r.mismatch = "first", &tokenpool.Mismatch{} })
-	await(t, "distrust of a tokenizer that loaded late", distrusted)
+	polltest.Eventually(t, "distrust of a tokenizer that loaded late", distrusted)
 	a.SetModels([]string{"demo"}, []string{"sql"})
 	awaitProbes(t, a, "/health", "/v1/models")
 	if n := verified(); n != 1 {
@@ -267,10 +259,10 @@ func TestTokenizersAreComparedWhenEitherSideChanges(t *testing.T) {
 
 	r.locked(func() { r.mismatch, r.verifyErr = nil, errors.New("busy") })
 	a.Reboot()
-	await(t, "retries after a restart", func() bool { return verified() >= 4 })
+	polltest.Eventually(t, "retries after a restart", func() bool { return verified() >= 4 })
 	if !distrusted() {
 		t.Error("a failed comparison brought trust back")
 	}
 	r.locked(func() { r.verifyErr = nil })
-	await(t, "trust", func() bool { return !distrusted() })
+	polltest.Eventually(t, "trust", func() bool { return !distrusted() })
 }
