@@ -121,6 +121,7 @@ func (l *Lease) judgeRoute(status int) bool {
 	}) {
 		return true
 	}
+	l.router.avoiding[l.route.Index].Store(true)
 	history.failures.Store(1)
 	history.avoidUntil.Store(time.Now().Add(learning.Expiry).UnixNano())
 	l.raised = suspicion{member: m, route: history}

@@ -33,10 +33,17 @@ func (p *Plan) narrow(c *choice, prompt *prompt) (pool string, _ *openai.Error) 
 	if len(eligible.offers) == 0 {
 		return "", errNoEndpoint("%s", eligible.excluded.summary())
 	}
-	if !eligible.prefer(func(o offer) bool { return o.obstacles[p.Route.Index] == noObstacle }, routeNotServed) {
+	if c.model.obstructed[p.Route.Index] && !eligible.prefer(func(o offer) bool { return o.obstacles[p.Route.Index] == noObstacle }, routeNotServed) {
 		return "", p.view.errUnserved(p.Route, p.request.Head.Path, eligible.offers)
 	}
-	return cmp.Or(pool, sharedPool(eligible.offers)), p.fitContext(c, prompt)
+	switch {
+	case pool != "":
+	case len(eligible.excluded) == 0:
+		pool = c.model.pool
+	default:
+		pool = sharedPool(eligible.offers)
+	}
+	return pool, p.fitContext(c, prompt)
 }
 
 func (p *Plan) matchRule(c *choice, prompt *prompt) *rules.Rule {
@@ -72,6 +79,9 @@ func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
 	needed := prompt.mostTokens() + p.decoded.MaxOutputTokens
 	if certain {
 		needed = prompt.tokens + max(p.decoded.MaxOutputTokens, 1)
+	}
+	if needed <= c.model.shortestContext {
+		return nil
 	}
 	tokenizer := c.tokenizerName(p.router.opts.Tokenizer)
 	// Each half of a split needs an endpoint, so the prefill role is compared apart.

@@ -95,7 +95,6 @@ func (p *Plan) splits() bool { return p.choice.owner == nil && p.Route.Is(openai
 func (p *Plan) gather(role Role) bool {
 	c := &p.candidates
 	c.start(p.eligible.offers, p.eligible.excluded)
-	var halves, avoided bool
 	c.filter(func(o offer) reason {
 		if status := o.status(); status >= health.Down {
 			return unhealthy(status)
@@ -103,31 +102,28 @@ func (p *Plan) gather(role Role) bool {
 		if p.history.failedAt(o.Target) {
 			return failedHere
 		}
-		halves = halves || o.Role != RoleBoth
-		avoided = avoided || o.Target.routes[p.Route.Index].avoided()
 		return kept
 	})
 	if role == RoleDecode {
 		c.require(func(o offer) bool { return o.Role == RoleDecode && o.Protocol == p.history.protocol }, noPartner)
-	} else if halves && p.splits() {
+	} else if p.choice.model.halves && p.splits() {
 		c.require(starters(c.offers), noPartner)
 	}
-	if avoided {
+	if p.router.avoiding[p.Route.Index].Load() {
 		c.prefer(func(o offer) bool { return o.status().Usable() && !o.Target.routes[p.Route.Index].avoided() }, failsRoute)
 	}
 	if p.history.routeError {
 		c.prefer(func(o offer) bool { return o.status().Usable() && o.Target.routes[p.Route.Index].proven.Load() }, failsRoute)
 	}
 
-	ask, usable := &p.ask, false
+	ask := &p.ask
 	ask.DecodeOnly, ask.MayTrial = role == RoleDecode, p.mayTrial()
 	ask.ReadyOnly = role != RoleDecode && !p.history.lastResort && p.otherSideServes(health.Ready)
 	ask.Candidates = ask.Candidates[:0]
 	for _, o := range c.offers {
 		ask.Candidates = append(ask.Candidates, o.Target.Endpoint)
-		usable = usable || o.status().Usable()
 	}
-	return usable
+	return slices.ContainsFunc(c.offers, func(o offer) bool { return o.status().Usable() })
 }
 
 // starters returns the test of whether a request that can be split may begin at one of the offers.

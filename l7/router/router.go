@@ -64,6 +64,9 @@ type Router struct {
 	// view is written by Update.
 	view atomic.Pointer[view]
 
+	// avoiding is set by a lease once some endpoint has been avoided for the route.
+	avoiding [openai.RouteCount]atomic.Bool
+
 	retries  retryBudget
 	owners   owners
 	counters counters

@@ -129,9 +129,7 @@ func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outc
 // is when it is worth asking an engine.
 func (p *Plan) needsExactTokens(c *choice, prompt *prompt) bool {
 	most := min(prompt.mostTokens()+p.decoded.MaxOutputTokens, c.model.ContextTokens)
-	return p.view.Rules.CountsTokens(c.name) || slices.ContainsFunc(c.model.offers, func(o offer) bool {
-		return o.KVEvents || o.contextTokens != 0 && o.contextTokens < most
-	})
+	return p.view.Rules.CountsTokens(c.name) || c.model.kvEvents || c.model.shortestContext < most
 }
 
 // Remote asks an engine's /tokenize. It may outlive its request.

@@ -3,6 +3,7 @@ package router
 import (
 	"cmp"
 	"crypto/sha256"
+	"math"
 	"slices"
 	"sync"
 
@@ -54,7 +55,7 @@ func (v *view) offer(passes func(*member) bool) *model {
 			all.offers = append(all.offers, offer{m, m.listed[m.base].ContextTokens})
 		}
 	}
-	return all
+	return all.summarize()
 }
 
 // model returns nil for a name that no member would take. Its ID is empty if none lists the name.
@@ -83,7 +84,7 @@ func (v *view) model(name string) *model {
 	case found.Parent == "":
 		found.offers = append(found.offers, unlisted.offers...)
 	}
-	v.models.Store(found.ID, found)
+	v.models.Store(found.ID, found.summarize())
 	return found
 }
 
@@ -154,6 +155,27 @@ func (m *member) lists(name string) bool {
 type model struct {
 	Model
 	offers []offer
+
+	// These sum the offers up, which spares most requests a pass over them for each filter.
+	pool             string
+	shortestContext  int
+	obstructed       [openai.RouteCount]bool
+	halves, kvEvents bool
+}
+
+func (m *model) summarize() *model {
+	m.shortestContext = math.MaxInt
+	for _, o := range m.offers {
+		m.shortestContext = min(m.shortestContext, o.room())
+		m.halves, m.kvEvents = m.halves || o.Role != RoleBoth, m.kvEvents || o.KVEvents
+		for route, obstacle := range o.obstacles {
+			m.obstructed[route] = m.obstructed[route] || obstacle != noObstacle
+		}
+	}
+	if len(m.offers) > 0 {
+		m.pool = sharedPool(m.offers)
+	}
+	return m
 }
 
 // weights is the model whose tokenizer and cache an adapter shares.
