@@ -22,7 +22,7 @@ linters:
             - {pkg: warmpath/benchmarks, desc: imports point down}
             - {pkg: warmpath/daemon, desc: imports point down}
         router:
-          files: ["${base-path}/l7/router/**"]
+          files: ["${base-path}/l7/router/**", "${base-path}/l7/dialect/**"]
           deny:
             - {pkg: warmpath/l7/edge, desc: the router has no sockets}
             - {pkg: warmpath/l7/upstream, desc: the router has no sockets}

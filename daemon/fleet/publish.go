@@ -5,6 +5,7 @@ import (
 
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 )
 
@@ -55,7 +56,7 @@ func (f *Fleet) touch(ranks ...*rank) {
 // never listed its models has none unless they are declared, which tells routing that they are unknown.
 func (e *engine) describe() router.Member {
 	m := router.Member{
-		Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
+		Make: dialect.Make(e.kind()), Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
 		Models: make([]router.Model, len(e.models)), Mounted: e.mounted,
 		Declared: make(map[string]router.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
 	}
@@ -66,7 +67,7 @@ func (e *engine) describe() router.Member {
 		m.Protocol = router.ProtocolSGLang
 	}
 	for i, model := range e.models {
-		m.Models[i] = router.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens, OwnedBy: string(e.kind())}
+		m.Models[i] = router.Model{ID: model.ID, Parent: model.Parent, ContextTokens: model.ContextTokens}
 	}
 	for name, route := range e.spec.Routes {
 		m.Declared[name] = router.Declaration(route)

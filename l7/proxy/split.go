@@ -6,6 +6,7 @@ import (
 	"slices"
 	"sync"
 
+	"warmpath/l7/dialect"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 	"warmpath/l7/router"
@@ -26,7 +27,7 @@ func (x *exchange) split(ctx context.Context, prefill *leg) (failure, *openai.Er
 
 // splitInTurn is vLLM's sequence: the prefill's answer says where the decode finds the KV cache.
 func (x *exchange) splitInTurn(ctx context.Context, prefill *leg) (failure, *openai.Error) {
-	body := oneTokenCopy(x.plan.Route, x.plan.Body)
+	body := dialect.NIXLPrefillBody(x.plan.Route, x.plan.Body)
 	x.countCopies(len(body))
 	prefill.head = x.appendRequestHead(prefill.head, prefill.member, len(body), true)
 	answer, ok := prefill.prefill(x.plan.Route, body)
@@ -38,9 +39,7 @@ func (x *exchange) splitInTurn(ctx context.Context, prefill *leg) (failure, *ope
 		return failure{}, err
 	}
 	defer decode.cancel()
-	// Without parameters the decode engine computes the prompt itself, which is slower but right.
-	params := openai.Edit{Key: "kv_transfer_params", Value: openai.Member(answer.body, "kv_transfer_params")}
-	return x.complete(decode, openai.Rewrite(x.plan.Body, params)), nil
+	return x.complete(decode, dialect.NIXLDecodeBody(x.plan.Body, answer.body)), nil
 }
 
 // splitAtOnce is SGLang's sequence: both engines get the request together, and meet in a room.
@@ -56,10 +55,10 @@ func (x *exchange) splitAtOnce(ctx context.Context, prefill *leg) (failure, *ope
 	defer decode.cancel()
 	ctx, cancel := context.WithCancelCause(ctx)
 	prefill.ctx, decode.ctx, prefill.client, decode.client = ctx, ctx, nil, nil
-	room := bootstrapEdits(prefill.member, x.plan.Batch())
-	body := openai.Rewrite(x.plan.Body, append(room, rankEdit("routed_dp_rank", prefill.member))...)
-	decodeBody := openai.Rewrite(x.plan.Body,
-		append(room, rankEdit("routed_dp_rank", decode.member), rankEdit("disagg_prefill_dp_rank", prefill.member))...)
+	body, decodeBody := dialect.Bootstrap{
+		Host: poolOf(prefill.member).Address().Hostname(), Port: prefill.member.BootstrapPort,
+		PrefillRank: prefill.member.Target.Rank, DecodeRank: decode.member.Target.Rank, Batch: x.plan.Batch(),
+	}.Bodies(x.plan.Body)
 	x.countCopies(len(body) + len(decodeBody))
 	prefill.head = x.appendRequestHead(prefill.head, prefill.member, len(body), true)
 

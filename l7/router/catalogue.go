@@ -36,7 +36,7 @@ func (v *view) listCards() []card {
 		for name, listed := range m.listed {
 			c, known := cards[name]
 			if !known {
-				c = card{ID: name, Object: "model", Created: listed.Created, OwnedBy: cmp.Or(listed.OwnedBy, "warmpath")}
+				c = card{ID: name, Object: "model", Created: listed.Created, OwnedBy: cmp.Or(string(m.Make), "warmpath")}
 				if listed.Parent != "" {
 					c.Parent = new(listed.Parent)
 				}

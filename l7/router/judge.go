@@ -89,7 +89,7 @@ func (l *Lease) judgeError(status int) {
 	if l.refused {
 		l.checks.excuse()
 	}
-	badRequest := status == http.StatusInternalServerError && m.llamaCpp
+	badRequest := status == http.StatusInternalServerError && m.dialect.BadRequestIs500
 	switch {
 	case l.route.Is(openai.Extra):
 	case gateway && !full:

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"warmpath/guards/health"
+	"warmpath/l7/dialect"
 	"warmpath/scheduler"
 )
 
@@ -157,7 +158,7 @@ func TestAFailedAttemptLeavesNoCredit(t *testing.T) {
 }
 
 func TestWhichErrorsCountAgainstALoneEngine(t *testing.T) {
-	llamaCpp := Member{Healthy: true, Models: []Model{{ID: "m", OwnedBy: "llamacpp"}}}
+	llamaCpp := Member{Healthy: true, Make: dialect.LlamaCpp, Models: []Model{{ID: "m"}}}
 	for name, c := range map[string]struct {
 		member   Member
 		outcome  Outcome

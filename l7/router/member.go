@@ -1,8 +1,12 @@
 package router
 
+import "warmpath/l7/dialect"
+
 // Member is what is known of one endpoint. Once it is published, nothing in it may change.
 type Member struct {
 	Target *Target
+	// Make says whose rules the engine follows.
+	Make dialect.Make
 	// Healthy is the verdict of the probes. An unhealthy member should keep its last known models.
 	// While one has none, a model that nobody lists gets 503 and not 404.
 	Healthy bool
@@ -45,7 +49,6 @@ type Model struct {
 	Parent string
 	// ContextTokens is max_model_len, or 0 if unknown. An adapter inherits its parent's.
 	ContextTokens int
-	OwnedBy       string
 	Created       int64
 }
 

@@ -97,9 +97,8 @@ func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
 		certain = certain && (!prompt.local || !o.Distrusted[tokenizer])
 	}
 	if certain && needed > longest {
-		// llama.cpp takes any output limit, and stops when its context is full.
 		if p.eligible.prefer(func(o offer) bool {
-			return (o.llamaCpp || p.view.AllowLongOutput) && o.room() == longest && prompt.tokens < longest
+			return (o.dialect.ClampsOutput || p.view.AllowLongOutput) && o.room() == longest && prompt.tokens < longest
 		}, shortContext) {
 			return nil
 		}

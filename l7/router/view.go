@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"warmpath/guards/health"
+	"warmpath/l7/dialect"
 	"warmpath/l7/openai"
 )
 
@@ -101,19 +102,17 @@ func (v *view) unreached() (n int) {
 // member is a Member arranged for lookups.
 type member struct {
 	Member
+	dialect   *dialect.Dialect
 	obstacles [openai.RouteCount]obstacle
 	// listed holds Models by name, each adapter with its parent's context length.
 	listed map[string]Model
 	// base is the first model that is not an adapter.
 	base string
-	// llamaCpp marks an engine that answers 500 to faults of the client's, such as an image for a
-	// text model.
-	llamaCpp bool
 }
 
 // newMember takes the member that it replaces, or nil.
 func newMember(given Member, old *member) *member {
-	m := &member{Member: given}
+	m := &member{Member: given, dialect: given.Make.Dialect()}
 	if len(m.Pools) == 0 {
 		m.Pools = []string{DefaultPool}
 	}
@@ -122,13 +121,12 @@ func newMember(given Member, old *member) *member {
 		m.obstacles[i] = m.findObstacle(&route)
 	}
 	if old != nil && slices.Equal(m.Models, old.Models) {
-		m.listed, m.base, m.llamaCpp = old.listed, old.base, old.llamaCpp
+		m.listed, m.base = old.listed, old.base
 		return m
 	}
 	m.listed = make(map[string]Model, len(m.Models))
 	for _, listed := range slices.Backward(m.Models) {
 		m.listed[listed.ID] = listed
-		m.llamaCpp = m.llamaCpp || listed.OwnedBy == "llamacpp"
 		if listed.Parent == "" {
 			m.base = listed.ID
 		}

@@ -1,0 +1,31 @@
+// Package dialect holds what is particular to each make of engine, one file a make. It does no I/O.
+package dialect
+
+// Make is a make of engine, spelt as status and /v1/models show it.
+type Make string
+
+// Dialect is how one make departs from a plain OpenAI-compatible server, which is what the zero
+// value of each field describes.
+type Dialect struct {
+	// BadRequestIs500 is set if it answers 500 to faults of the client's, such as an image for a text model.
+	BadRequestIs500 bool
+	// ClampsOutput is set if it takes any output limit, and stops when its context is full.
+	ClampsOutput bool
+}
+
+// Dialect returns the make's rules, which must not be changed. An unknown make has those of Other.
+func (m Make) Dialect() *Dialect {
+	switch m {
+	case VLLM:
+		return &vllm
+	case SGLang:
+		return &sglang
+	case LlamaCpp:
+		return &llamaCpp
+	case Ollama:
+		return &ollama
+	case TensorRTLLM:
+		return &tensorRTLLM
+	}
+	return &other
+}

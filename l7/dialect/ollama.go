@@ -1,0 +1,6 @@
+package dialect
+
+// Ollama is Ollama, through its OpenAI-compatible routes.
+const Ollama Make = "ollama"
+
+var ollama = Dialect{}
