@@ -54,6 +54,8 @@ func (s *Scheduler) newPick(req *Request) *pick {
 	switch {
 	case req.SessionKey != "" && !req.Unlimited:
 		p.key = xxh3.HashString(req.SessionKey)
+	case req.Conversation != 0 && !req.Unlimited:
+		p.key = req.Conversation
 	case req.Chain.Len() > 0 && !req.Unlimited:
 		p.key = req.Chain.Anchor()
 	default:

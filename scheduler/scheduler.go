@@ -115,6 +115,10 @@ type Request struct {
 	Adapter    string
 	CacheSalt  string
 	SessionKey string // requests that share one stay on one endpoint
+	// Conversation is a hash of the client's own name for the conversation, or zero. It names the home,
+	// and pins nothing. SharedName is set if a client may give many conversations that name.
+	Conversation uint64
+	SharedName   bool
 
 	Priority admission.Priority
 	Tenant   string

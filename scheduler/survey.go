@@ -179,6 +179,10 @@ func (p *pick) surveyMatches() {
 // conversationKey is the chain's anchor, moved past any prefix that many conversations share. Few-shot
 // examples and agents' boilerplate give them all the same first user message, and so the same home.
 func (p *pick) conversationKey() uint64 {
+	if p.req.Conversation != 0 && !p.req.SharedName {
+		// With peers a home pulls hard, so an agent's sub-agents, which share its name, get their own.
+		return prefix.Mix(p.req.Conversation, p.req.Chain.Anchor())
+	}
 	chain, first, last := p.req.Chain, p.usable[0], p.usable[len(p.usable)-1]
 	for blocks := min(p.warmest.blocks, chain.Len()-1); blocks >= max(chain.AnchorBlocks(), 1); blocks-- {
 		forks := p.warmest.endpoint.text.Forks(chain, blocks)
