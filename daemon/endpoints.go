@@ -22,7 +22,7 @@ func (b backend) Add(_ context.Context, target api.Target) ([]api.Endpoint, erro
 	if err != nil {
 		return nil, refusal(err)
 	}
-	edit, err := b.currentSources().Add(state.Endpoint{URL: url, Pool: target.Pool, Role: target.Role})
+	edit, err := b.currentSources().Add(state.Endpoint{URL: url, Pool: target.Pool, Role: target.Role, KVEvents: target.KVEvents})
 	if err != nil {
 		return nil, refusal(err)
 	}

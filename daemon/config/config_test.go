@@ -15,6 +15,7 @@ import (
 	"warmpath/assets"
 	"warmpath/assets/demo"
 	"warmpath/assets/textfile"
+	"warmpath/daemon/kvevents"
 )
 
 func write(t *testing.T, dir, name, content string) string {
@@ -210,7 +211,7 @@ endpoints: [a:1, {url: b:1, max_requests: 0, pool: small, kv_events: null}]
 		c.Workers, c.FastPath, c.Breaker.SlowStart < 0, c.Scheduler.MaxHold < 0, c.Queue, c.Log.AccessFile,
 		c.Clients.HideRouting, c.Clients.CORSOrigins, c.Models["m"], c.Discovery.Sources().Files[0].Path,
 		c.Endpoints[0].MaxRequests, c.Endpoints[0].KVEvents.Options("::1").Connect, c.Endpoints[1].EndpointOptions,
-		c.Discovered("http://c:1", "", "decode").Pool,
+		c.Discovered("http://c:1", "", "decode", kvevents.Source{}).Pool,
 	}
 	want := []any{
 		10, "off", true, true, Queue{Size: -1, Timeout: 90 * time.Second}, Stdout,

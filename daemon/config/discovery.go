@@ -4,6 +4,7 @@ import (
 	"time"
 
 	"warmpath/daemon/discovery"
+	"warmpath/daemon/kvevents"
 )
 
 // Discovery lists the sources of endpoints that the file doesn't name.
@@ -46,9 +47,22 @@ type Etcd struct {
 
 // Registration is an engine that this node announces in etcd.
 type Registration struct {
-	URL  string `yaml:"url"`
-	Pool string `yaml:"pool"`
-	Role string `yaml:"role"`
+	URL      string    `yaml:"url"`
+	Pool     string    `yaml:"pool"`
+	Role     string    `yaml:"role"`
+	KVEvents Publisher `yaml:"kv_events"`
+}
+
+// Publisher is KVEvents for other balancers, which can only connect.
+type Publisher struct {
+	Connect string `yaml:"connect"`
+	Replay  string `yaml:"replay"`
+	Topic   string `yaml:"topic"`
+}
+
+func (p *Publisher) setShorthand(address string) error {
+	p.Connect = address
+	return nil
 }
 
 // Empty reports whether the section names no source.
@@ -73,7 +87,9 @@ func (d Discovery) Sources() discovery.Config {
 			CAFile: string(etcd.CAFile), CertFile: string(etcd.CertFile), KeyFile: string(etcd.KeyFile),
 		}
 		for _, own := range etcd.Register {
-			sources.Etcd.Register = append(sources.Etcd.Register, discovery.Endpoint{URL: own.URL, Pool: own.Pool, Role: own.Role})
+			sources.Etcd.Register = append(sources.Etcd.Register, discovery.Endpoint{
+				URL: own.URL, Pool: own.Pool, Role: own.Role, KVEvents: kvevents.Source(own.KVEvents),
+			})
 		}
 	}
 	return sources

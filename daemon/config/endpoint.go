@@ -14,6 +14,7 @@ import (
 
 	"warmpath/daemon/certs"
 	"warmpath/daemon/fleet/probe"
+	"warmpath/daemon/kvevents"
 	"warmpath/l7/openai"
 	"warmpath/l7/upstream"
 )
@@ -93,10 +94,13 @@ func NormalizeURL(text string) (string, error) {
 }
 
 // Discovered returns the endpoint for a canonical URL that the file doesn't list.
-func (c *Config) Discovered(url, pool, role string) Endpoint {
+func (c *Config) Discovered(url, pool, role string, events kvevents.Source) Endpoint {
 	e := Endpoint{url, EndpointOptions{Role: role}}
 	if pool != "" {
 		e.Pool = []string{pool}
+	}
+	if events.Connect != "" {
+		e.KVEvents = &KVEvents{Connect: events.Connect, Replay: events.Replay, Topic: events.Topic}
 	}
 	e.fillFrom(c.EndpointDefaults, func(string) bool { return false })
 	return e

@@ -16,7 +16,7 @@ type Config struct {
 	Etcd  *Etcd
 }
 
-// File is a watched list of endpoints, one a line: URL [pool=NAME] [role=ROLE].
+// File is a watched list of endpoints, one a line, as parseLine reads them.
 type File struct {
 	Path string
 	// Interval is how often the file is read. The default is one second.
@@ -161,7 +161,7 @@ func (e Etcd) Validate() error {
 		if own.URL == "" {
 			return fmt.Errorf("register[%d]: url is missing", i)
 		}
-		if err := checkPlace(own.Pool, own.Role); err != nil {
+		if err := errors.Join(checkPlace(own.Pool, own.Role), own.KVEvents.Validate()); err != nil {
 			return fmt.Errorf("register[%d]: %w", i, err)
 		}
 	}

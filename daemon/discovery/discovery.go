@@ -72,6 +72,16 @@ func (k known) Validate() error {
 	return nil
 }
 
+// Format is 2 once an endpoint has KV events.
+func (k known) Format() int {
+	for _, a := range k.Sources {
+		if slices.ContainsFunc(a.Endpoints, func(e Endpoint) bool { return e.KVEvents.Connect != "" }) {
+			return 2
+		}
+	}
+	return 1
+}
+
 func (k known) Clone() (clone known) {
 	if len(k.Sources) > 0 {
 		clone.Sources = make(map[string]answer, len(k.Sources))
@@ -133,7 +143,7 @@ func New(opts Options) (*Discovery, error) {
 	if opts.Inflight == nil {
 		opts.Inflight = func() map[string]int { return nil }
 	}
-	file, err := state.OpenFile[known]("discovery.json", 1, state.Options{Dir: opts.StateDir, Logger: opts.Logger, Metrics: opts.Metrics})
+	file, err := state.OpenFile[known]("discovery.json", 2, state.Options{Dir: opts.StateDir, Logger: opts.Logger, Metrics: opts.Metrics})
 	if err != nil {
 		return nil, err
 	}

@@ -1,10 +1,14 @@
 package discovery
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"warmpath/daemon/kvevents"
 )
 
 const (
@@ -15,9 +19,10 @@ const (
 
 // Endpoint is an engine that a source names.
 type Endpoint struct {
-	URL  string `json:"url"`
-	Pool string `json:"pool,omitempty"`
-	Role string `json:"role,omitempty"`
+	URL      string          `json:"url"`
+	Pool     string          `json:"pool,omitempty"`
+	Role     string          `json:"role,omitempty"`
+	KVEvents kvevents.Source `json:"kv_events,omitzero"`
 	// Source is file, dns or etcd, in a View.
 	Source string `json:"-"`
 }
@@ -25,37 +30,47 @@ type Endpoint struct {
 // normalizer gives a URL's canonical spelling, or says why it isn't an endpoint's.
 type normalizer func(url string) (string, error)
 
-// parseLine reads "URL [pool=NAME] [role=ROLE]", the form of a file's lines and of etcd's values.
+const lineForm = "URL [pool=NAME] [role=ROLE] [kv_events=ADDRESS] [kv_replay=ADDRESS] [kv_topic=TOPIC]"
+
+type option struct {
+	key   string
+	value *string
+}
+
+func (e *Endpoint) options() []option {
+	events := &e.KVEvents
+	return []option{{"pool", &e.Pool}, {"role", &e.Role}, {"kv_events", &events.Connect}, {"kv_replay", &events.Replay}, {"kv_topic", &events.Topic}}
+}
+
+// parseLine reads lineForm, the form of a file's lines and of etcd's values.
 func parseLine(line string, normalize normalizer) (Endpoint, error) {
 	fields := strings.Fields(line)
 	if len(fields) == 0 || len(line) > maxLineBytes || !utf8.ValidString(line) {
-		return Endpoint{}, fmt.Errorf("expected URL [pool=NAME] [role=ROLE], in at most %d bytes of UTF-8", maxLineBytes)
+		return Endpoint{}, fmt.Errorf("expected %s, in at most %d bytes of UTF-8", lineForm, maxLineBytes)
 	}
 	var e Endpoint
 	var err error
 	if e.URL, err = normalize(fields[0]); err != nil {
 		return Endpoint{}, err
 	}
+	options := e.options()
 	for _, field := range fields[1:] {
-		switch key, value, _ := strings.Cut(field, "="); {
-		case key == "pool" && value != "" && e.Pool == "":
-			e.Pool = value
-		case key == "role" && value != "" && e.Role == "":
-			e.Role = value
-		default:
-			return Endpoint{}, fmt.Errorf("unexpected %q: a line has one URL, then at most pool=NAME and role=ROLE", field)
+		key, value, _ := strings.Cut(field, "=")
+		i := slices.IndexFunc(options, func(o option) bool { return o.key == key })
+		if i < 0 || value == "" || *options[i].value != "" {
+			return Endpoint{}, fmt.Errorf("unexpected %q: a line is %s", field, lineForm)
 		}
+		*options[i].value = value
 	}
-	return e, checkPlace(e.Pool, e.Role)
+	return e, errors.Join(checkPlace(e.Pool, e.Role), e.KVEvents.Validate())
 }
 
 func (e Endpoint) line() string {
 	line := e.URL
-	if e.Pool != "" {
-		line += " pool=" + e.Pool
-	}
-	if e.Role != "" {
-		line += " role=" + e.Role
+	for _, o := range e.options() {
+		if *o.value != "" {
+			line += " " + o.key + "=" + *o.value
+		}
 	}
 	return line
 }

@@ -17,7 +17,7 @@ const maxStored = 4096
 
 // Why an operator's change is refused. Any other error means that the request was malformed.
 var (
-	ErrConfigured = errors.New("is in the configuration; change its pool and role there")
+	ErrConfigured = errors.New("is in the configuration; change its pool, role and KV events there")
 	ErrFull       = fmt.Errorf("the stored list already has %d URLs, which is the limit", maxStored)
 	ErrUnknown    = errors.New("no endpoint matches")
 )
@@ -25,14 +25,14 @@ var (
 // An Edit is an operator's change to the stored state.
 type Edit func(*state.State)
 
-// Add adds an endpoint, changes the pool and role of one that it added, or brings back a removed one. The URL is canonical.
+// Add adds an endpoint, changes the options of one that it added, or brings back a removed one. The URL is canonical.
 func (s Sources) Add(e state.Endpoint) (Edit, error) {
-	if err := config.CheckPlace(e.Pool, e.Role); err != nil {
+	if err := errors.Join(config.CheckPlace(e.Pool, e.Role), e.KVEvents.Validate()); err != nil {
 		return nil, err
 	}
 	configured := s.configured(e.URL)
 	switch {
-	case configured && (e.Pool != "" || e.Role != ""):
+	case configured && e != state.Endpoint{URL: e.URL}:
 		return nil, fmt.Errorf("%s %w", e.URL, ErrConfigured)
 	case len(s.Stored.Endpoints) >= maxStored:
 		return nil, ErrFull

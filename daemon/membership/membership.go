@@ -7,6 +7,7 @@ import (
 
 	"warmpath/daemon/config"
 	"warmpath/daemon/discovery"
+	"warmpath/daemon/kvevents"
 	"warmpath/daemon/state"
 )
 
@@ -39,6 +40,7 @@ type Wanted struct {
 // entry is what a source says of one URL. It is comparable, so an endpoint's options are put together only when it changes.
 type entry struct {
 	source, pool, role string
+	events             kvevents.Source
 	configured         *config.Endpoint
 }
 
@@ -46,10 +48,10 @@ type entry struct {
 func (s Sources) Wanted() Wanted {
 	entries := make(map[string]entry, len(s.Config.Endpoints)+len(s.Stored.Endpoints)+len(s.Discovered.Endpoints))
 	for _, e := range slices.Backward(s.Discovered.Endpoints) {
-		entries[e.URL] = entry{source: e.Source, pool: e.Pool, role: e.Role}
+		entries[e.URL] = entry{source: e.Source, pool: e.Pool, role: e.Role, events: e.KVEvents}
 	}
 	for _, e := range slices.Backward(s.Stored.Endpoints) {
-		entries[e.URL] = entry{source: SourceAPI, pool: e.Pool, role: e.Role}
+		entries[e.URL] = entry{source: SourceAPI, pool: e.Pool, role: e.Role, events: e.KVEvents}
 	}
 	for i, e := range s.Config.Endpoints {
 		entries[e.URL] = entry{source: SourceConfig, configured: &s.Config.Endpoints[i]}
@@ -116,7 +118,7 @@ func (w Wanted) endpoint(url string) Endpoint {
 	if e.configured != nil {
 		return Endpoint{*e.configured, e.source}
 	}
-	return Endpoint{w.config.Discovered(url, e.pool, e.role), e.source}
+	return Endpoint{w.config.Discovered(url, e.pool, e.role, e.events), e.source}
 }
 
 func setOf(lists ...[]string) map[string]bool {

@@ -28,6 +28,9 @@ type Value[T any] interface {
 	Validate() error
 	// Clone returns a copy that shares nothing, with nil for each empty list as decoding gives.
 	Clone() T
+	// Format is the oldest version that can hold the value. Each version only adds fields, and a file is
+	// written in the oldest so that an earlier release can open it for as long as possible.
+	Format() int
 }
 
 // envelope is the form on disk.
@@ -51,7 +54,7 @@ type File[T Value[T]] struct {
 }
 
 // OpenFile reads the named file of the state directory. A missing file gives the zero value.
-// So does one that is damaged or of another version: it is renamed, and a warning says to what.
+// So does one that is damaged or of a version newer than the given one: it is renamed, and a warning says to what.
 func OpenFile[T Value[T]](name string, version int, opts Options) (*File[T], error) {
 	if opts.Logger == nil {
 		opts.Logger = slog.New(slog.DiscardHandler)
@@ -222,7 +225,7 @@ func (f *File[T]) encode(v T) ([]byte, error) {
 	if err := v.Validate(); err != nil {
 		return nil, fmt.Errorf("invalid state: %w", err)
 	}
-	data, err := json.MarshalIndent(envelope[T]{f.version, v}, "", "  ")
+	data, err := json.MarshalIndent(envelope[T]{v.Format(), v}, "", "  ")
 	if err != nil {
 		return nil, fmt.Errorf("encode state: %w", err)
 	}
@@ -244,8 +247,8 @@ func decode[T Value[T]](data []byte, version int) (T, error) {
 	switch {
 	case head.Version <= 0:
 		return zero, errors.New(`no "version"`)
-	case head.Version != version:
-		return zero, fmt.Errorf("%w: format %d, not %d", errOtherVersion, head.Version, version)
+	case head.Version > version:
+		return zero, fmt.Errorf("%w: format %d, where the newest known is %d", errOtherVersion, head.Version, version)
 	case !bytes.HasPrefix(head.Data, []byte("{")):
 		return zero, errors.New(`no "data" object`)
 	}
@@ -257,6 +260,9 @@ func decode[T Value[T]](data []byte, version int) (T, error) {
 	}
 	if err := v.Validate(); err != nil {
 		return zero, err
+	}
+	if v.Format() > head.Version {
+		return zero, fmt.Errorf("it has fields that format %d lacks", head.Version)
 	}
 	return v, nil
 }

@@ -7,6 +7,8 @@ import (
 	"slices"
 
 	"github.com/VictoriaMetrics/metrics"
+
+	"warmpath/daemon/kvevents"
 )
 
 // Options says where a file lives and where its troubles are reported.
@@ -19,9 +21,10 @@ type Options struct {
 
 // Endpoint is an endpoint that an operator added through the admin API.
 type Endpoint struct {
-	URL  string `json:"url"`
-	Pool string `json:"pool,omitempty"`
-	Role string `json:"role,omitempty"`
+	URL      string          `json:"url"`
+	Pool     string          `json:"pool,omitempty"`
+	Role     string          `json:"role,omitempty"`
+	KVEvents kvevents.Source `json:"kv_events,omitzero"`
 }
 
 // State is what operators changed through the admin API. URLs are canonical.
@@ -42,6 +45,14 @@ func (s State) Validate() error {
 	return nil
 }
 
+// Format is 2 once an endpoint has KV events.
+func (s State) Format() int {
+	if slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.KVEvents.Connect != "" }) {
+		return 2
+	}
+	return 1
+}
+
 // Clone returns a copy that shares nothing.
 func (s State) Clone() State {
 	return State{append([]Endpoint(nil), s.Endpoints...), append([]string(nil), s.Drained...), append([]string(nil), s.Removed...)}
@@ -52,5 +63,5 @@ type Store = File[State]
 
 // Open reads state.json from the state directory.
 func Open(opts Options) (*Store, error) {
-	return OpenFile[State]("state.json", 1, opts)
+	return OpenFile[State]("state.json", 2, opts)
 }

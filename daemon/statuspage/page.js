@@ -82,7 +82,7 @@ function showEndpoints(status, endpoints) {
     ["Models", (e) => [(e.models ?? []).join(", ") || absent, note(e.adapters?.join(", "))]],
     ["Open", (e) => [...bar(number(e.inflight), e.inflight / busiest), note(e.inflight_elsewhere && `${e.inflight_elsewhere} elsewhere`)], "number"],
     ["Running / waiting", (e) => (e.load ? `${e.load.running} / ${e.load.waiting}` : absent), "number"],
-    ["KV in use", (e) => percent(e.load?.kv_usage), "number"],
+    ["KV in use", (e) => [percent(e.load?.kv_usage), note(e.kv_events && `events: ${e.kv_events}`)], "number"],
     ["Hit rate", (e) => bar(percent(e.hit_rate), e.hit_rate, "warm"), "number"],
     ["TTFT p50", (e) => millis(e.ttft?.p50_ms), "number"],
     ["p90", (e) => millis(e.ttft?.p90_ms), "number"],

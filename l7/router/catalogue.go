@@ -11,6 +11,7 @@ import (
 	"github.com/bytedance/sonic"
 
 	"warmpath/l7/openai"
+	"warmpath/scheduler/rules"
 )
 
 // maxNamedModels bounds the names in an error message.
@@ -45,23 +46,27 @@ func (v *view) listCards() []card {
 			cards[name] = c
 		}
 	}
-	served := maps.Clone(cards)
+	served := slices.Collect(maps.Values(cards))
 	for name, alias := range v.Aliases {
-		// A client can count only on the shortest context behind the alias.
-		var shortest *card
-		for _, side := range alias {
-			if c, ok := served[side.Model]; ok && (shortest == nil || c.ContextTokens < shortest.ContextTokens) {
-				shortest = &c
-			}
-		}
-		if shortest != nil {
-			shortest.ID = name
-			cards[name] = *shortest
+		if c, ok := aliasCard(name, alias, served); ok && !isPattern(name) {
+			cards[name] = c
 		}
 	}
 	sorted := slices.AppendSeq([]card{}, maps.Values(cards))
 	slices.SortFunc(sorted, func(a, b card) int { return cmp.Compare(a.ID, b.ID) })
 	return sorted
+}
+
+// aliasCard has the shortest context behind the alias, which is all that a client can count on.
+func aliasCard(name string, alias rules.Alias, served []card) (shortest card, ok bool) {
+	for _, c := range served {
+		behind := slices.ContainsFunc(alias, func(side rules.Side) bool { return side.Model == c.ID })
+		if behind && (!ok || c.ContextTokens < shortest.ContextTokens) {
+			shortest, ok = c, true
+		}
+	}
+	shortest.ID = name
+	return shortest, ok
 }
 
 // ListModels is the body of /v1/models, or of /v1/models/{id}.
@@ -74,11 +79,13 @@ func (a *Access) ListModels() ([]byte, *openai.Error) {
 	}{"list", cards}
 	if id != nil {
 		name, _ := url.PathUnescape(string(id))
-		i := slices.IndexFunc(cards, func(c card) bool { return c.ID == name })
-		if i < 0 {
+		if i := slices.IndexFunc(cards, func(c card) bool { return c.ID == name }); i >= 0 {
+			answer = cards[i]
+		} else if c, ok := aliasCard(name, v.alias(name), cards); ok {
+			answer = c
+		} else {
 			return nil, v.errUnknownModel(name)
 		}
-		answer = cards[i]
 	}
 	body, err := sonic.ConfigStd.Marshal(answer)
 	if err != nil {

@@ -24,7 +24,8 @@ type choice struct {
 
 func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	v, c := p.view, choice{name: p.decoded.Model, owner: owner}
-	if alias := v.Aliases[c.name]; len(alias) == 1 {
+	alias := v.alias(c.name)
+	if len(alias) == 1 {
 		c.name = alias[0].Model
 	} else if len(alias) > 1 {
 		c.sides, c.conversation = alias, p.conversation()
@@ -47,6 +48,24 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	}
 	return c, nil
 }
+
+// alias returns what a name stands for, or nil. A pattern applies only to a name that no engine lists.
+func (v *view) alias(name string) rules.Alias {
+	if alias := v.Aliases[name]; alias != nil || len(v.patterns) == 0 || name == "" {
+		return alias
+	}
+	if m := v.model(name); m != nil && m.ID != "" {
+		return nil
+	}
+	for _, pattern := range v.patterns {
+		if strings.HasPrefix(name, strings.TrimSuffix(pattern, "*")) {
+			return v.Aliases[pattern]
+		}
+	}
+	return nil
+}
+
+func isPattern(alias string) bool { return strings.HasSuffix(alias, "*") }
 
 // conversation identifies the conversation for a canary.
 func (p *Plan) conversation() uint64 {

@@ -31,6 +31,8 @@ type view struct {
 type policy struct {
 	Settings
 	keys []hashedKey
+	// patterns are the aliases that end in a star, longest first.
+	patterns []string
 }
 
 func newPolicy(s Settings) *policy {
@@ -38,6 +40,12 @@ func newPolicy(s Settings) *policy {
 	for _, key := range s.APIKeys {
 		p.keys = append(p.keys, hashedKey{key, sha256.Sum256([]byte(key.Secret))})
 	}
+	for name := range s.Aliases {
+		if isPattern(name) {
+			p.patterns = append(p.patterns, name)
+		}
+	}
+	slices.SortFunc(p.patterns, func(a, b string) int { return len(b) - len(a) })
 	return p
 }
 

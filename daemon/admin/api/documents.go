@@ -1,7 +1,11 @@
 // Package api holds the admin listener's JSON documents, and a client for them.
 package api
 
-import "time"
+import (
+	"time"
+
+	"warmpath/daemon/kvevents"
+)
 
 // Endpoint states.
 const (
@@ -159,9 +163,10 @@ type Status struct {
 type Target struct {
 	// URL names an endpoint. For drain and undrain it may be a host alone, meaning every endpoint there.
 	URL string `json:"url"`
-	// Pool and Role apply when adding.
-	Pool string `json:"pool,omitempty"`
-	Role string `json:"role,omitempty"`
+	// The rest applies when adding.
+	Pool     string          `json:"pool,omitempty"`
+	Role     string          `json:"role,omitempty"`
+	KVEvents kvevents.Source `json:"kv_events,omitzero"`
 }
 
 // Error is a refusal by the admin listener, which sends it as {"error": ...}.

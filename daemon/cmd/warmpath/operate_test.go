@@ -58,7 +58,7 @@ func TestStatusKeepsNamesAsText(t *testing.T) {
 	admin := scriptedAdmin(t, api.Status{
 		Version: hostile, Reason: hostile, ReloadError: hostile, Drained: []string{"http://gone:1"},
 		Endpoints: []api.Endpoint{{
-			ID: "http://a:1", State: api.StateHealthy, Reason: hostile, Models: []string{hostile}, Inflight: 3, InflightElsewhere: 2,
+			ID: "http://a:1", State: api.StateHealthy, Reason: hostile, Models: []string{hostile}, Inflight: 3, InflightElsewhere: 2, KVEvents: "partial " + hostile,
 			HitRate: &hit, TTFT: &api.Latency{P50Millis: 41, P90Millis: 1300},
 			Tokenizers: map[string]api.Agreement{hostile: {Verdict: api.VerdictDiffers, Detail: hostile}},
 		}},
@@ -70,7 +70,7 @@ func TestStatusKeepsNamesAsText(t *testing.T) {
 	if got.status != exitOK || strings.ContainsAny(got.stdout, "\x1b\r\t\u202e\u009b") || strings.Contains(got.stdout, "\nforged") {
 		t.Errorf("got %#v", got)
 	}
-	for _, want := range []string{"NOT READY", "3+2", "87%", "41ms", "1.3s", "exact=7", "differently", "last known", "http://gone:1 is drained"} {
+	for _, want := range []string{"NOT READY", "3+2", "87%", "41ms", "1.3s", "exact=7", "partial x", "differently", "last known", "http://gone:1 is drained"} {
 		if !strings.Contains(got.stdout, want) {
 			t.Errorf("no %q in\n%s", want, got.stdout)
 		}

@@ -146,6 +146,12 @@ func writeStatus(w io.Writer, s *api.Status) error {
 		}
 	}
 
+	followed := slices.DeleteFunc(slices.Clone(s.Endpoints), func(e api.Endpoint) bool { return e.KVEvents == "" })
+	section(len(followed), "KV EVENTS FROM\tSTATE")
+	for _, e := range followed {
+		row(e.ID, e.KVEvents)
+	}
+
 	section(len(s.Tokenizers), "TOKENIZER\tOUTCOMES\tSTATE")
 	for _, t := range s.Tokenizers {
 		var outcomes []string
