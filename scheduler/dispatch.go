@@ -109,8 +109,9 @@ type planner struct {
 // books its prefill there, so that those behind it see the true wait and turn to idle engines.
 //
 // A waiter keeps its quote between passes and prices only the endpoints that have changed. It prices
-// them all again only when it is likely to start. The pass ends once those endpoints are taken and
-// it has reached the newcomer, if there is one. Those behind wait for a sweep of the whole queue.
+// them all again only when it is likely to start. The pass ends once those endpoints are taken, and
+// leaves the other waiters to the next sweep of the whole queue. A newcomer, which may be nil, is
+// offered what is still free even so.
 //
 // When limits bind, places come free in no useful order, and filling each from the head of the queue
 // would end affinity just when recomputing costs most. So a waiter whose prompt is on a full endpoint
@@ -131,7 +132,7 @@ func (s *Scheduler) pass(now time.Duration, newcomer *waiter) {
 		if n.spent() {
 			break
 		}
-		if !sweep && newcomer == nil && !slices.ContainsFunc(n.opened, n.takesWaiters) {
+		if !sweep && !slices.ContainsFunc(n.opened, n.takesWaiters) {
 			sweepOwed = true
 			break
 		}
@@ -145,6 +146,9 @@ func (s *Scheduler) pass(now time.Duration, newcomer *waiter) {
 		}
 	}
 	n.offerAgain(yielded)
+	if sweepOwed && newcomer != nil && newcomer.Queued() && n.offer(newcomer, false) == deferred {
+		newcomer.quote = quote{} // it was made without the bookings of those ahead
+	}
 	s.armTimer(now, sweepOwed)
 }
 

@@ -81,6 +81,8 @@ func TestEventsRepriceFewWaiters(t *testing.T) {
 		for range held {
 			f.want(errWaiting, f.submit(f.fresh(3000)))
 		}
+		const untilSwept = 2 * held * sweepPerWaiter
+		time.Sleep(untilSwept)
 		for _, event := range []struct {
 			name   string
 			action func()
@@ -93,10 +95,11 @@ func TestEventsRepriceFewWaiters(t *testing.T) {
 			{"a release", running[0].Release, held},
 			{"an abort", running[1].Abandon, held - 1},
 		} {
-			if n := f.quotesIn(event.action); n > 2 || f.Queued() != event.queued {
+			if n := f.quotesIn(func() { event.action(); time.Sleep(untilSwept) }); n > 2 || f.Queued() != event.queued {
 				f.Errorf("after %s, %d waiters were priced again and %d wait", event.name, n, f.Queued())
 			}
 		}
+		f.start(f.on(busy, f.fresh(10))).Release() // it needn't wait for a sweep
 		unwanted.Observe(ScrapedLoad{})
 		if synctest.Wait(); unwanted.Inflight() == 0 {
 			f.Error("nobody noticed that the engine became idle")

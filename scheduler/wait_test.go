@@ -85,6 +85,7 @@ func TestBacklogOfHeldRequestsSpillsToAnIdleEngine(t *testing.T) {
 		for i := range 6 {
 			followUps = append(followUps, f.submit(f.chat("", words(-1-i, 20_000), words(-9, 10_000))))
 		}
+		time.Sleep(2 * time.Millisecond) // for a sweep
 		f.want(errWaiting, followUps[0])
 		if f.endpoints[1].Inflight() == 0 {
 			f.Error("an engine idles while six seconds of work are held")

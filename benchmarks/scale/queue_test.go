@@ -34,9 +34,10 @@ func BenchmarkFirstTokenPastAQueue(b *testing.B) {
 }
 
 // BenchmarkHoldingOnALargeFleet sets the daemon's CPU time for a request, with about 160 held for 256
-// equal engines, against that with late binding off.
+// equal engines, against that with late binding off. The requests belong to sessions, so some wait for
+// their engines while others are idle.
 func BenchmarkHoldingOnALargeFleet(b *testing.B) {
-	load := queueLoad{engines: 256, clients: 460, prefill: 2 * time.Second}
+	load := queueLoad{engines: 256, clients: 360, prefill: 2 * time.Second, sessions: true}
 	holding := load.measure(b)
 	load.yaml = "scheduler: {max_hold: 0s}\n"
 	direct := load.measure(b)
@@ -57,6 +58,7 @@ type queueLoad struct {
 	engines, clients int
 	prefill          time.Duration // of the mean prompt
 	unwanted         bool          // add an engine whose metrics show an endless queue
+	sessions         bool          // give each request a session of its own, which ties it to a random engine
 	yaml             string
 }
 
@@ -86,7 +88,7 @@ func (l queueLoad) measure(b *testing.B) queueFigures {
 		mocks = append(mocks, startMocks(b, 1, mockOptions{Chat: chat, Metrics: page})...)
 		unwantedURL = mocks[l.engines].URL
 	}
-	d := startBalancer(b, l.yaml+endpointsYAML(mocks), nil)
+	d := startBalancer(b, l.yaml+"clients: {session_header: X-Session}\n"+endpointsYAML(mocks), nil)
 	defer d.Stop()
 	d.awaitHealthy(len(mocks))
 	time.Sleep(2 * time.Second) // for a scrape of each
@@ -98,7 +100,7 @@ func (l queueLoad) measure(b *testing.B) queueFigures {
 	for _, each := range []int{1, 8} {
 		for range each * l.engines {
 			time.Sleep(pace)
-			wg.Go(func() { d.firstToken(b.Context()) })
+			wg.Go(func() { d.firstToken(b.Context(), false) })
 		}
 		wg.Wait()
 	}
@@ -112,7 +114,7 @@ func (l queueLoad) measure(b *testing.B) queueFigures {
 		time.Sleep(pace)
 		wg.Go(func() {
 			for ctx.Err() == nil {
-				delay, endpoint, ok := d.firstToken(ctx)
+				delay, endpoint, ok := d.firstToken(ctx, l.sessions)
 				if !ok {
 					return
 				}
@@ -148,11 +150,15 @@ func (l queueLoad) measure(b *testing.B) queueFigures {
 }
 
 // firstToken streams a new prompt, and returns how long ago its engine wrote the first token.
-func (d *balancer) firstToken(ctx context.Context) (delay time.Duration, endpoint string, ok bool) {
+func (d *balancer) firstToken(ctx context.Context, inSession bool) (delay time.Duration, endpoint string, ok bool) {
 	word := fmt.Sprintf("%015x ", rand.Uint64()>>4)
 	prompt := strings.Repeat(word, (meanPromptBytes*3/4+rand.IntN(meanPromptBytes/2))/len(word))
 	body := `{"model":"demo","stream":true,"messages":[{"role":"user","content":"` + prompt + `"}]}`
-	response, err := d.Open(ctx, http.MethodPost, d.URL+daemontest.ChatPath, body)
+	var header []string
+	if inSession {
+		header = []string{"X-Session", word}
+	}
+	response, err := d.Open(ctx, http.MethodPost, d.URL+daemontest.ChatPath, body, header...)
 	if err == nil {
 		defer response.Body.Close()
 		var line string
