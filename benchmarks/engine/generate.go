@@ -94,7 +94,7 @@ func (c *call) generate(g *generation, f format) error {
 		return err
 	}
 	c.note(func(r *Record) { r.Rank, r.PromptTokens = index, len(g.prompt.tokens) })
-	leg, err := c.joinTransfer(g)
+	leg, err := c.joinTransfer(g, index)
 	if err != nil {
 		return err
 	}

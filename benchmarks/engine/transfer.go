@@ -44,12 +44,12 @@ type leg struct {
 	leave     func()
 }
 
-func (c *call) joinTransfer(g *generation) (leg, error) {
+func (c *call) joinTransfer(g *generation, rank int) (leg, error) {
 	l := leg{prefilled: func() {}, leave: func() {}}
 	opts, params := &c.engine.opts, c.nested("kv_transfer_params")
 	switch {
 	case opts.Link != nil && opts.Role != "" && opts.Flavor == SGLang:
-		return c.joinRoom(g, l)
+		return c.joinRoom(g, rank, l)
 	case params["do_remote_decode"] == true:
 		// The request id is above 2^53, so that a router that reads it as a float is caught.
 		g.transfer = object{"do_remote_prefill": true, "do_remote_decode": false, "remote_block_ids": []int{1, 2, 3},
@@ -59,12 +59,22 @@ func (c *call) joinTransfer(g *generation) (leg, error) {
 			l.prefilled = func() { opts.Link.hold(string(marshal(g.transfer))) }
 		}
 	case params["do_remote_prefill"] == true:
+		if c.hasSeveralSequences() {
+			// vLLM answers 200, with the others continued from the first one's cache.
+			return l, refuse(http.StatusInternalServerError, "These kv_transfer_params hold the blocks of one sequence.")
+		}
 		if opts.Link != nil && !opts.Link.claim(string(marshal(params))) {
 			return l, refuse(http.StatusInternalServerError, "No prefill engine holds these kv_transfer_params.")
 		}
 		l.received = true
 	}
 	return l, nil
+}
+
+func (c *call) hasSeveralSequences() bool {
+	samples, _ := c.number("n")
+	nativeSamples, _ := integer(c.nested("sampling_params"), "n")
+	return len(batch(c.fields["prompt"])) > 1 || max(samples, nativeSamples) > 1 || c.fields["use_beam_search"] == true
 }
 
 func (l *Link) hold(params string) {
@@ -90,16 +100,20 @@ func (l *Link) claim(params string) bool {
 	return time.Now().Before(expires)
 }
 
-func (c *call) joinRoom(g *generation, l leg) (leg, error) {
+func (c *call) joinRoom(g *generation, rank int, l leg) (leg, error) {
 	value := c.fields["bootstrap_room"]
 	if list, _ := value.([]any); len(list) > 0 {
 		value = list[0]
 	}
 	number, _ := value.(json.Number)
-	if id, err := number.Int64(); err != nil || id < 0 || c.fields["bootstrap_host"] == nil {
+	id, err := number.Int64()
+	if err != nil || id < 0 || c.fields["bootstrap_host"] == nil {
 		return l, refuse(http.StatusBadRequest, "A disaggregated request needs bootstrap_host and an integer bootstrap_room.")
 	}
 	link, role := c.engine.opts.Link, c.engine.opts.Role
+	if role == Prefill && c.fields["disagg_prefill_dp_rank"] == nil && id%int64(len(c.process.ranks)) != int64(rank) {
+		return l, refuse(http.StatusInternalServerError, "bootstrap_room %d belongs to another rank than %d.", id, rank)
+	}
 	r := link.enter(number, role)
 	if r == nil {
 		return l, refuse(http.StatusBadRequest, "bootstrap_room %s is in use.", number)
@@ -112,7 +126,7 @@ func (c *call) joinRoom(g *generation, l leg) (leg, error) {
 	}
 	l.received = role == Decode
 
-	err := errGone
+	err = errGone
 	select {
 	case <-ready:
 		return l, nil

@@ -1,6 +1,8 @@
 // Package dialect holds what is particular to each make of engine, one file a make. It does no I/O.
 package dialect
 
+import "warmpath/l7/http1"
+
 // Make is a make of engine, spelt as status and /v1/models show it.
 type Make string
 
@@ -28,4 +30,11 @@ func (m Make) Dialect() *Dialect {
 		return &tensorRTLLM
 	}
 	return &other
+}
+
+// IsRoutingHeader reports the headers with which some engine is told which rank to use, or whom to dial
+// for a KV cache. Clients may not set them, whatever the make is believed to be.
+func IsRoutingHeader(f http1.Field) bool {
+	return f.Is("x-data-parallel-rank") || f.Is("x-prefiller-host-port") || f.Is("x-prefiller-url") ||
+		f.Is("x-sgl-supernode-peer") || http1.HasPrefixFold(f.Name, "x-override-")
 }

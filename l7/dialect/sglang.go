@@ -30,9 +30,11 @@ func (b Bootstrap) Bodies(body []byte) (prefill, decode []byte) {
 		{Key: "bootstrap_host", Value: b.each(func() []byte { return openai.Quote(b.Host) })},
 		{Key: "bootstrap_port", Value: b.each(func() []byte { return strconv.AppendInt(nil, int64(b.Port), 10) })},
 		{Key: "bootstrap_room", Value: b.each(func() []byte { return strconv.AppendInt(nil, rand.Int64(), 10) })},
+		// A prefill engine that isn't told its rank here insists on the room's number modulo its ranks.
+		rankEdit("disagg_prefill_dp_rank", b.PrefillRank),
 	}
 	prefill = openai.Rewrite(body, append(room, rankEdit("routed_dp_rank", b.PrefillRank))...)
-	decode = openai.Rewrite(body, append(room, rankEdit("routed_dp_rank", b.DecodeRank), rankEdit("disagg_prefill_dp_rank", b.PrefillRank))...)
+	decode = openai.Rewrite(body, append(room, rankEdit("routed_dp_rank", b.DecodeRank))...)
 	return prefill, decode
 }
 

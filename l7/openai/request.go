@@ -48,6 +48,13 @@ const (
 	fieldEngineArgs
 	fieldTruncate
 	fieldMediaData
+	fieldSamples
+	fieldBeamSearch
+	fieldPromptEmbeds
+	fieldPromptLogprobs
+	fieldEcho
+	fieldPriority
+	fieldAdapterScales
 	fieldCount
 )
 
@@ -63,6 +70,8 @@ var fieldsByName = map[string]field{
 	"previous_response_id": fieldPrevious, "max_completion_tokens": fieldMaxCompletionTokens,
 	"max_tokens": fieldMaxTokens, "max_output_tokens": fieldMaxOutputTokens, "n_predict": fieldPredict,
 	"sampling_params": fieldSampling, "vllm_xargs": fieldEngineArgs, "truncate_prompt_tokens": fieldTruncate,
+	"n": fieldSamples, "use_beam_search": fieldBeamSearch, "prompt_embeds": fieldPromptEmbeds, "prompt_logprobs": fieldPromptLogprobs,
+	"echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
 	"image_data": fieldMediaData,
 }
 

@@ -4,6 +4,7 @@ import (
 	"net/http"
 	"strconv"
 
+	"warmpath/l7/dialect"
 	"warmpath/l7/edge"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
@@ -40,7 +41,7 @@ func (x *exchange) appendRequestHead(head []byte, m *router.Member, length int, 
 	for _, f := range r.Header {
 		switch {
 		case r.HopByHop(f), f.Is("host"), f.Is("expect"), f.Is("trailer"), f.Is("x-request-id"):
-		case f.Is("x-data-parallel-rank"), f.Is("x-prefiller-host-port"), f.Is("x-prefiller-url"):
+		case dialect.IsRoutingHeader(f):
 		case ownKeys && (f.Is("authorization") || f.Is("x-api-key")):
 		case x.inflated && f.Is("content-encoding"), ours && f.Is("accept-encoding"):
 		default:

@@ -107,7 +107,7 @@ func (p *Plan) gather(role Role) bool {
 	if role == RoleDecode {
 		c.require(func(o offer) bool { return o.Role == RoleDecode && o.Protocol == p.history.protocol }, noPartner)
 	} else if p.choice.model.halves && p.splits() {
-		c.require(starters(c.offers), noPartner)
+		c.require(starters(c.offers, p.decoded.NeedsOneEngine()), noPartner)
 	}
 	if p.router.avoiding[p.Route.Index].Load() {
 		c.prefer(func(o offer) bool { return o.status().Usable() && !o.Target.routes[p.Route.Index].avoided() }, failsRoute)
@@ -127,7 +127,8 @@ func (p *Plan) gather(role Role) bool {
 }
 
 // starters returns the test of whether a request that can be split may begin at one of the offers.
-func starters(offers []offer) func(offer) bool {
+// If it needs one engine, only SGLang can split it.
+func starters(offers []offer, needsOneEngine bool) func(offer) bool {
 	var nixlDecode, sglangDecode, nixlPrefill bool
 	for _, o := range offers {
 		status, nixl := o.status(), o.Protocol == ProtocolNIXL
@@ -135,14 +136,14 @@ func starters(offers []offer) func(offer) bool {
 		case o.Role == RoleDecode && status.Usable():
 			nixlDecode, sglangDecode = nixlDecode || nixl, sglangDecode || !nixl
 		case o.Role == RolePrefill && status == health.Ready:
-			nixlPrefill = nixlPrefill || nixl
+			nixlPrefill = nixlPrefill || nixl && !needsOneEngine
 		}
 	}
 	return func(o offer) bool {
 		nixl := o.Protocol == ProtocolNIXL
 		switch o.Role {
 		case RolePrefill:
-			return nixl && nixlDecode || !nixl && sglangDecode
+			return nixl && nixlDecode && !needsOneEngine || !nixl && sglangDecode
 		case RoleDecode:
 			// A vLLM decode engine can do its own prefill when it has to. SGLang's can't.
 			return nixl && !nixlPrefill

@@ -1,0 +1,31 @@
+package openai
+
+// NeedsOneEngine reports whether vLLM would compute anything but one sequence from one prompt's cache:
+// a batch, several samples, a beam search, the prompt's own log probabilities, or turns with tools that
+// the engine runs itself. A transfer's parameters describe one prompt's blocks and serve one fetch, but
+// vLLM would apply them to each of these.
+func (r *Request) NeedsOneEngine() bool {
+	f := &r.fields
+	samples, _ := count(f[fieldSamples])
+	nativeSamples, _ := count(member(f[fieldSampling], "n"))
+	embeddings := f[fieldPromptEmbeds]
+	return r.Batch > 1 || max(samples, nativeSamples) > 1 || truth(f[fieldBeamSearch]) ||
+		embeddings != nil && (embeddings[0] == '[' || f[fieldPrompt] != nil) ||
+		truth(f[fieldEcho]) || f[fieldPromptLogprobs] != nil || member(f[fieldSampling], "prompt_logprobs") != nil ||
+		f[fieldMessages] == nil && hasEngineTool(f[fieldTools])
+}
+
+// hasEngineTool reports whether a Responses request offers a tool that vLLM's tool server may run.
+func hasEngineTool(tools []byte) bool {
+	c := cursor{data: tools}
+	if !c.open('[') {
+		return false
+	}
+	for c.more(']') {
+		switch kind, _ := text(member(c.value(), "type")); kind {
+		case "web_search_preview", "code_interpreter", "container", "mcp":
+			return true
+		}
+	}
+	return false
+}
