@@ -59,6 +59,21 @@ func flatten(content any) string {
 	return "<" + strconv.FormatUint(xxh3.Hash(marshal(content)), 16) + ">"
 }
 
+// withoutBilling drops Claude Code's billing header from a system prompt, as vLLM does.
+func withoutBilling(content any) any {
+	var kept []any
+	for _, part := range batch(content) {
+		text := flatten(part)
+		if strings.HasPrefix(text, "x-anthropic-billing-header") {
+			_, text, _ = strings.Cut(text, "\n")
+		}
+		if text != "" {
+			kept = append(kept, text)
+		}
+	}
+	return kept
+}
+
 // transcript renders messages with the built-in template.
 type transcript struct {
 	strings.Builder
@@ -78,7 +93,7 @@ func (t *transcript) addRequest(tools, system, messages any) error {
 		t.add("tools", string(marshal(tools)))
 	}
 	if system != nil {
-		t.add("system", flatten(system))
+		t.add("system", flatten(withoutBilling(system)))
 	}
 	list, _ := messages.([]any)
 	if len(list) == 0 {
@@ -90,7 +105,11 @@ func (t *transcript) addRequest(tools, system, messages any) error {
 			return refuse(http.StatusBadRequest, "Each message must be an object.")
 		}
 		role, _ := message["role"].(string)
-		t.add(role, flatten(message["content"])+flatten(message["tool_calls"])+flatten(message["output"]))
+		content := message["content"]
+		if role == "system" {
+			content = withoutBilling(content)
+		}
+		t.add(role, flatten(content)+flatten(message["tool_calls"])+flatten(message["output"]))
 	}
 	return nil
 }

@@ -18,6 +18,8 @@ const (
 	// bytesPerToken and tokensPerMedia turn a prompt into an estimate of its tokens.
 	bytesPerToken  = 4
 	tokensPerMedia = 750
+	// markerBytes stands for what a template puts around a message.
+	markerBytes = 4 * bytesPerToken
 	// Objects with more members than maxSorted, or deeper than maxSortedDepth, keep their order.
 	maxSorted      = 12
 	maxSortedDepth = 4
@@ -68,6 +70,7 @@ type writer struct {
 	size   Size
 	// openingOnly stops at the end of the first user message.
 	openingOnly bool
+	system      systemText
 }
 
 func (w *writer) write(p []byte) {
@@ -95,13 +98,22 @@ func (w *writer) prompt() {
 		switch first := firstItem(raw); {
 		case raw == nil:
 		case field(f) == fieldTools, field(f) == fieldFunctions:
-			// Templates print a schema's keys in the order given, so that order counts.
 			if first != 0 {
-				w.compact(raw)
+				w.tools(raw)
 				w.chain.EndMessage()
 			}
 		case field(f) == fieldMessages, field(f) == fieldInput && first == '{':
 			w.messages(raw)
+		case field(f) == fieldInput && raw[0] == '"' && r.InputIsMessage:
+			w.userMessage(raw)
+		case field(f) == fieldSystem, field(f) == fieldInstructions:
+			w.system = systemLines
+			if first != 0 {
+				w.system = systemBlocks
+			}
+			w.value(raw, 0)
+			w.system = notSystem
+			w.chain.EndMessage()
 		case field(f) == fieldText && raw[0] == '{':
 			// In the Responses API this is the output's format.
 		case '0' <= first && first <= '9':
@@ -111,7 +123,7 @@ func (w *writer) prompt() {
 			w.size.IDs += bytes.Count(raw, []byte(",")) + 1
 		default:
 			w.value(raw, 0)
-			if field(f) <= fieldInstructions || field(f) == fieldQuery {
+			if field(f) == fieldQuery {
 				w.chain.EndMessage()
 			}
 		}
@@ -129,9 +141,13 @@ func (w *writer) messages(raw []byte) {
 		return
 	}
 	for c.more(']') {
-		w.size.TextBytes += 4 * bytesPerToken // a template's markers
-		var role string
-		if c, role = w.item(c, 0); role != "user" {
+		w.size.TextBytes += markerBytes
+		after, role, kept := w.item(c, messageDepth, false)
+		c = after
+		if !kept {
+			continue
+		}
+		if role != "user" {
 			w.chain.EndMessage()
 			continue
 		}
@@ -143,22 +159,30 @@ func (w *writer) messages(raw []byte) {
 	}
 }
 
+// userMessage writes a string as the message that the conversation's next turn will send back.
+func (w *writer) userMessage(raw []byte) {
+	w.size.TextBytes += markerBytes
+	w.word("user")
+	w.word("content")
+	w.value(raw, 0)
+	w.chain.MarkAnchor()
+}
+
 func (w *writer) value(raw []byte, depth int) {
 	c := cursor{data: raw, checked: true}
 	switch {
+	case len(raw) > 0 && raw[0] == '"' && w.system != notSystem:
+		w.text(afterBilling(raw))
 	case len(raw) > 0 && raw[0] == '"':
 		w.text(raw[1 : len(raw)-1])
 	case depth >= maxSortedDepth:
 		w.compact(raw)
 	case c.open('['):
-		for first := true; c.more(']'); first = false {
-			if !first {
-				w.word("")
-			}
-			c, _ = w.item(c, depth+1)
+		for follows := false; c.more(']'); {
+			c, _, follows = w.item(c, depth+1, follows)
 		}
 	case c.peek() == '{':
-		w.item(c, depth+1)
+		w.item(c, depth+1, false)
 	default:
 		w.compact(raw)
 	}
@@ -170,14 +194,20 @@ type pair struct {
 }
 
 // item writes the next value, which is mostly a message or one of its parts, and returns its role.
+// follows says, before and after, whether its list has had an item that the engines keep.
 // The cursor goes in and out by value. A pointer would move it to the heap whenever a profile-guided
 // build inlines this recursion.
-func (w *writer) item(c cursor, depth int) (after cursor, role string) {
+func (w *writer) item(c cursor, depth int, follows bool) (after cursor, role string, _ bool) {
 	c.peek()
 	start := c.pos
 	if !c.open('{') {
-		w.value(c.value(), depth)
-		return c, ""
+		raw := c.value()
+		if w.system.isBilling(raw) {
+			return c, "", follows
+		}
+		w.separate(follows)
+		w.value(raw, depth)
+		return c, "", true
 	}
 	var (
 		storage [maxSorted]pair
@@ -209,27 +239,47 @@ func (w *writer) item(c cursor, depth int) (after cursor, role string) {
 			pairs[at] = pair{key, value}
 		}
 	}
-	switch {
-	case tooMany:
-		w.compact(c.data[start:c.pos])
-	case w.digest == nil && isMedia(kind):
-		w.media(c.data[start:c.pos], depth)
-	default:
-		if role != "" {
-			w.word(role)
-		}
-		for _, p := range pairs {
-			if unlessNull(p.value) == nil || string(p.value) == "[]" {
-				continue
-			}
-			// Text given as a part is the same prompt as text given as a string.
-			if p.key != "text" {
-				w.word(p.key)
-			}
-			w.value(p.value, depth)
+	if role == "system" && depth == messageDepth {
+		w.system = systemLines
+	}
+	if !w.dropsWhole(kind, pairs) {
+		w.separate(follows)
+		follows = true
+		switch {
+		case tooMany:
+			w.compact(c.data[start:c.pos])
+		case w.digest == nil && isMedia(kind):
+			w.media(c.data[start:c.pos], depth)
+		default:
+			w.members(role, kind, pairs, depth)
 		}
 	}
-	return c, role
+	if depth == messageDepth {
+		w.system = notSystem
+	}
+	return c, role, follows
+}
+
+func (w *writer) separate(follows bool) {
+	if follows {
+		w.word("")
+	}
+}
+
+func (w *writer) members(role, kind string, pairs []pair, depth int) {
+	if role != "" {
+		w.word(role)
+	}
+	for _, p := range pairs {
+		if unlessNull(p.value) == nil || string(p.value) == "[]" || isDropped(kind, depth, p.key, pairs) {
+			continue
+		}
+		// Text given as a part is the same prompt as text given as a string.
+		if p.key != "text" {
+			w.word(p.key)
+		}
+		w.value(p.value, depth)
+	}
 }
 
 func isMedia(kind string) bool {

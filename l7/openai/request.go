@@ -55,6 +55,8 @@ const (
 	fieldEcho
 	fieldPriority
 	fieldAdapterScales
+	fieldMetadata
+	fieldCacheKey
 	fieldCount
 )
 
@@ -73,6 +75,7 @@ var fieldsByName = map[string]field{
 	"n": fieldSamples, "use_beam_search": fieldBeamSearch, "prompt_embeds": fieldPromptEmbeds, "prompt_logprobs": fieldPromptLogprobs,
 	"echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
 	"image_data": fieldMediaData,
+	"metadata":   fieldMetadata, "prompt_cache_key": fieldCacheKey,
 }
 
 var byteOrderMark = []byte("\xef\xbb\xbf")
@@ -92,6 +95,9 @@ type Request struct {
 	Batch int
 	// Transfers is set when the body has parameters that only the balancer may set.
 	Transfers bool
+	// InputIsMessage is set by the caller if a string under "input" is a user's message, as in the
+	// Responses API, and not text to embed.
+	InputIsMessage bool
 
 	// fields holds the last value under each key, with null as nil.
 	fields          [fieldCount][]byte

@@ -130,7 +130,8 @@ func (r *Record) line() slog.Record {
 	line := slog.NewRecord(r.Time, slog.LevelInfo, "", 0)
 	line.AddAttrs(
 		slog.String("request_id", r.RequestID()), slog.String("client", r.Peer.String()), slog.String("tenant", r.Tenant),
-		slog.String("route", r.RouteName()), slog.String("model", r.Model), slog.Bool("stream", r.Streamed),
+		slog.String("route", r.RouteName()), slog.String("model", r.Model), slog.String("asked_model", r.AskedModel),
+		slog.String("conversation", r.Conversation), slog.Bool("stream", r.Streamed),
 		slog.Int("status", r.Status), slog.String("ended_by", string(r.EndedBy)), slog.String("error", r.Error),
 		slog.String("rule", r.Rule), slog.String("pool", r.Pool), slog.String("endpoint", r.Endpoint),
 		slog.String("prefill_endpoint", r.PrefillEndpoint), slog.Int("attempts", r.Attempts),

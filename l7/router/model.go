@@ -67,17 +67,6 @@ func (v *view) alias(name string) rules.Alias {
 
 func isPattern(alias string) bool { return strings.HasSuffix(alias, "*") }
 
-// conversation identifies the conversation for a canary.
-func (p *Plan) conversation() uint64 {
-	session := p.header(p.view.SessionHeader)
-	if len(session) == 0 {
-		return p.decoded.Conversation(&p.chain)
-	}
-	p.chain.Reset()
-	_, _ = p.chain.Write(session)
-	return p.chain.Chain().Sum()
-}
-
 // chooseSide returns the alias's model for this attempt. It prefers one that has a Ready endpoint,
 // or one whose trial this request can be, to one that has only a last resort.
 func (p *Plan) chooseSide(c *choice) string {

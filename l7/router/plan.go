@@ -37,6 +37,8 @@ type Decision struct {
 	// Model is the one behind any alias. It is empty unless an engine lists it.
 	Model, Tenant, Rule string
 	Streamed            bool
+	// AskedModel and Conversation are the client's own words, cut short.
+	AskedModel, Conversation string
 	// Tokenized is the tokenizer's outcome, or empty if it wasn't asked.
 	Tokenized    string
 	PromptTokens int
@@ -72,6 +74,7 @@ type planned struct {
 
 	router  *Router
 	request Request
+	named   conversationName
 
 	// prepare settles these under one view.
 	view   *view
@@ -90,6 +93,7 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 	if err := p.decode(); err != nil {
 		return err
 	}
+	p.named, p.Conversation = p.nameConversation()
 	if !request.dryRun {
 		r.retries.earn(&request.Access.view.Retries)
 	}
@@ -97,6 +101,7 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 	for err != nil && err.Code == CodeNoEndpoint && p.stale() && ctx.Err() == nil {
 		err = p.prepare(ctx, r.view.Load())
 	}
+	p.AskedModel = p.askedModel()
 	return err
 }
 
@@ -129,6 +134,7 @@ func (p *Plan) decode() *openai.Error {
 			return openai.Errorf(http.StatusBadRequest, "invalid_json", "%v", err)
 		}
 		p.Route = p.Route.Judge(&p.decoded)
+		p.decoded.InputIsMessage = p.Route.Is(openai.CreatesResponse)
 	case p.Route.Is(openai.Multipart):
 		if err := p.decoded.DecodeForm(body, string(head.Header.Get("content-type"))); err != nil {
 			return openai.Errorf(http.StatusBadRequest, "invalid_form", "%v", err)
@@ -195,6 +201,7 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 	ask := scheduler.Request{
 		Chain: prompt.chain, MaxOutputTokens: p.decoded.MaxOutputTokens, Streamed: p.decoded.Stream,
 		Model: c.model.weights(), CacheSalt: strings.Clone(p.decoded.CacheSalt), SessionKey: string(p.header(p.view.SessionHeader)),
+		Conversation: p.named.hash, SharedName: p.named.shared,
 		// Nothing is known of an extra route, and a WebSocket is a session with a model.
 		Unlimited:  p.Route.Is(openai.Cheap) && !p.Route.Is(openai.Extra|openai.WebSocket),
 		Candidates: p.ask.Candidates,
