@@ -84,7 +84,8 @@ func (p *pick) price(cost *Cost, c *candidate, now time.Duration, planned bool) 
 	uncached := float64(p.promptTokens - c.tokens)
 	cost.Prefill = uncached * c.secondsPerToken
 	cost.Recompute = p.recomputeWeight * uncached * unit
-	cost.Queue = c.queueSeconds(now, planned) + c.penalty.seconds
+	slotWait := c.slotWait()
+	cost.Queue = max(c.queueSeconds(now, planned), slotWait) + c.penalty.seconds
 	cost.Decode += stallWeight * batch / (p.meanBatch + 1) * cost.Prefill
 
 	perToken := c.secondsPerToken + p.recomputeWeight*unit
@@ -97,7 +98,7 @@ func (p *pick) price(cost *Cost, c *candidate, now time.Duration, planned bool) 
 			cost.Balance += float64(c.tokens) * perToken
 		}
 	}
-	if p.owned && c.tokens == p.bestTokens {
+	if p.owned && c.tokens == p.bestTokens && slotWait == 0 {
 		cost.Affinity -= max(ownerTokens-uncached, 0) * max(unit, c.secondsPerToken)
 	}
 	if c == p.home {

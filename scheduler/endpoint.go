@@ -42,6 +42,8 @@ type Endpoint struct {
 	failed  atomic.Pointer[failedLoad]  // written by Fail, and cleared by the pick that finds it lapsed
 	scraped atomic.Pointer[observation] // written by Observe and Restarted
 
+	slots atomic.Int32 // written by SetSlots
+
 	text    *prefix.TextIndex
 	version atomic.Uint32 // counts changes to text, so that a waiting request knows to match again
 
