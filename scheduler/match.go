@@ -94,8 +94,9 @@ func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, usua
 	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), p.promptTokens)
 
 	// The events refute a text match only if they are complete, and stop clearly short of both the
-	// text match and the ids at hand. Prompts that the engine has yet to announce still stand.
-	refuted := coverage == prefix.CoverageComplete && anyTier < p.tokenChain.Len() && m.tokens > tokens+minSampleTokens
+	// text match and the ids at hand. Prompts that the engine has yet to announce still stand. So do
+	// those with media: the engine keys every block from an image on by that image, which the ids lack.
+	refuted := coverage == prefix.CoverageComplete && !p.req.HasMedia && anyTier < p.tokenChain.Len() && m.tokens > tokens+minSampleTokens
 	if refuted {
 		queued := e.gauge.Load().PrefillTokens()
 		lastWork := time.Duration(max(e.prefill.since.Load(), e.prefill.silentUntil.Load()))

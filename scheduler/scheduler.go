@@ -97,6 +97,7 @@ type Options struct {
 type Request struct {
 	Chain           *prefix.Chain // of the model, adapter, salt and prompt; nil when there is no prompt
 	TokenIDs        []uint32      // an exact prefix of the prompt's ids; may be nil
+	HasMedia        bool          // the engine keys its blocks by more than TokenIDs
 	PromptTokens    int           // exact or estimated; zero estimates from Chain
 	MaxOutputTokens int           // zero when unknown
 	Streamed        bool          // the caller will report the first token

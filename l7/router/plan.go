@@ -204,6 +204,7 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 		Conversation: p.named.hash, SharedName: p.named.shared,
 		// Nothing is known of an extra route, and a WebSocket is a session with a model.
 		Unlimited:  p.Route.Is(openai.Cheap) && !p.Route.Is(openai.Extra|openai.WebSocket),
+		HasMedia:   prompt.size.Media > 0,
 		Candidates: p.ask.Candidates,
 	}
 	if !p.Route.Is(openai.Generates | openai.WebSocket) {
