@@ -38,6 +38,9 @@ type Options struct {
 	MaxModelLen int      // default 1,048,576
 	Flavor      Flavor
 	Ranks       int // data-parallel ranks, each with its own cache and queue; default 1
+	// FirstRank makes the engine a later node of vLLM's hybrid or external data-parallel mode. Its metrics and
+	// the ports of its events count ranks from there, and its requests from 0.
+	FirstRank int
 
 	// Timing holds the cache size and the speeds. See Fast.
 	Timing model.Config
@@ -94,6 +97,7 @@ type process struct {
 	ranks     []*rank
 	responses responseStore
 	nextRank  atomic.Uint32
+	woken     atomic.Pointer[chan struct{}] // set while asleep, and closed on waking
 }
 
 // New returns an engine with an empty cache. It starts no goroutine.

@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"net"
+	"net/http"
 	"strconv"
 	"strings"
 	"time"
@@ -82,6 +83,17 @@ func (s *Server) startPublishers() (stop func(), err error) {
 	return nil, err
 }
 
+func (c *call) eventSources() error {
+	sources := object{}
+	for rank := range c.process.ranks {
+		if p := c.engine.Publisher(rank); p != nil {
+			sources[strconv.Itoa(c.engine.opts.FirstRank+rank)] = object{"endpoint": p.Bind + p.Connect, "replay_endpoint": p.Replay}
+		}
+	}
+	c.json(http.StatusOK, sources)
+	return nil
+}
+
 // announce publishes a change in a rank's cache, in vLLM's encoding.
 func (e *Engine) announce(rank int, event model.Event) {
 	p := e.Publisher(rank)
@@ -105,7 +117,7 @@ func (e *Engine) announce(rank int, event model.Event) {
 		}
 		encoded = fields
 	}
-	payload, _ := msgpack.Marshal([]any{float64(time.Now().UnixMicro()) / 1e6, []any{encoded}, rank}) // plain values can't fail
+	payload, _ := msgpack.Marshal([]any{float64(time.Now().UnixMicro()) / 1e6, []any{encoded}, e.opts.FirstRank + rank}) // plain values can't fail
 	p.Send(payload)
 }
 

@@ -94,6 +94,9 @@ func (c *call) generate(g *generation, f format) error {
 		return err
 	}
 	c.note(func(r *Record) { r.Rank, r.PromptTokens = index, len(g.prompt.tokens) })
+	if err := c.awaitWaking(); err != nil {
+		return err
+	}
 	leg, err := c.joinTransfer(g, index)
 	if err != nil {
 		return err

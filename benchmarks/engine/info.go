@@ -151,7 +151,8 @@ func (c *call) metrics() error {
 			x.add("llamacpp:requests_processing", "", load.Running)
 			x.add("llamacpp:requests_deferred", "", load.Waiting)
 		default:
-			labels := fmt.Sprintf(`engine="%d",model_name=%q`, i, base)
+			labels := fmt.Sprintf(`engine="%d",model_name=%q`, c.engine.opts.FirstRank+i, base)
+			c.addSleepState(&x, labels)
 			x.add("vllm:num_requests_running", labels, load.Running)
 			x.add("vllm:num_requests_waiting", labels, load.Waiting)
 			x.add("vllm:kv_cache_usage_perc", labels, load.KVUsage)
@@ -161,7 +162,7 @@ func (c *call) metrics() error {
 			x.add("vllm:generation_tokens_total", labels, c.process.ranks[i].generated.Load())
 			// vLLM gives each rank the sum of all ranks' blocks.
 			x.add("vllm:cache_config_info", fmt.Sprintf(`block_size="%d",enable_prefix_caching="True",engine="%d",num_gpu_blocks="%d"`,
-				timing.BlockTokens, i, blocks*len(c.process.ranks)), 1)
+				timing.BlockTokens, c.engine.opts.FirstRank+i, blocks*len(c.process.ranks)), 1)
 		}
 	}
 	if c.engine.opts.Flavor == VLLM && len(adapters) > 0 {

@@ -71,6 +71,9 @@ func routeTable(flavor Flavor) []route {
 		routes(http.MethodGet, (*call).openAPI, "/openapi.json"),
 		routes(http.MethodGet, (*call).ok, "/ping"),
 		routes(http.MethodGet, (*call).version, "/version"),
+		routes(http.MethodGet, (*call).eventSources, "/kv_event_sources"),
+		routes(http.MethodPost, (*call).sleepRoute, "/sleep"),
+		routes(http.MethodPost, (*call).wakeRoute, "/wake_up"),
 		routes(http.MethodGet, (*call).tokenizerInfo, "/tokenizer_info"),
 		routes(http.MethodPost, (*call).clearCache, "/reset_prefix_cache"))
 }

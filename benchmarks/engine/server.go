@@ -34,6 +34,13 @@ func Start(opts Options) (*Server, error) {
 	if path, ok := strings.CutPrefix(opts.Listen, "unix:"); ok {
 		s.network, s.Addr = "unix", path
 	}
+	if opts.Events != nil {
+		first, err := OffsetEvents(*opts.Events, opts.FirstRank)
+		if err != nil {
+			return nil, err
+		}
+		s.events = &first
+	}
 	if err := s.serve(); err != nil {
 		return nil, err
 	}

@@ -19,9 +19,12 @@ func engineFindings(e fleet.Inspection) []Finding {
 		f.add("health", Fail, "%v", e.ModelsErr)
 		return f.list
 	}
-	if e.HealthErr != nil {
+	switch {
+	case e.HealthErr != nil:
 		f.add("health", Fail, "%v", e.HealthErr)
-	} else {
+	case e.Scrape != nil && e.Scrape.Asleep:
+		f.add("health", Fail, fleet.AsleepReason)
+	default:
 		f.add("health", OK, "%s answers (%s)", e.HealthPath, cmp.Or(e.Kind, "an engine of unknown make"))
 	}
 	f.addModels(e)

@@ -72,8 +72,11 @@ type engine struct {
 	scrape     *probe.Scrape
 	scraped    time.Time
 	usage      usage
+	sleep      sleep
 	agreements map[string]agreement
 	eventHosts kvevents.Hosts
+	// firstEventAddress is where the first rank says that it publishes, if that rank isn't 0.
+	firstEventAddress string
 }
 
 // newEngine makes an engine that isn't being probed.

@@ -1,10 +1,12 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 	"time"
 
 	"warmpath/daemon/config"
@@ -14,16 +16,22 @@ import (
 // resolveInterval is how often the hosts of an engine's KV events are looked up again.
 const resolveInterval = 30 * time.Second
 
+// eventSource is where a rank's KV events come from: the configured addresses, and what to add to their ports.
+type eventSource struct {
+	config.KVEvents
+	portOffset int
+}
+
 // subscription is a rank's KV events. Its fields are guarded by Fleet.mu.
 type subscription struct {
 	// wanted is the configured source, or the zero value. claimedHosts is how its hosts had resolved when its sockets were claimed.
-	wanted       config.KVEvents
+	wanted       eventSource
 	claimedHosts kvevents.Hosts
 	// problem says why the wanted events aren't followed.
 	problem string
 
 	// source is what subscriber was made from.
-	source     config.KVEvents
+	source     eventSource
 	subscriber *kvevents.Subscriber
 	cancel     context.CancelFunc
 	// done is closed once the last subscriber has let go of the index and its address.
@@ -42,7 +50,7 @@ func (s *subscription) stop() {
 	if s.subscriber != nil {
 		s.cancel()
 	}
-	s.source, s.subscriber = config.KVEvents{}, nil
+	s.source, s.subscriber = eventSource{}, nil
 }
 
 // resolveEventHosts finds the addresses behind the hosts of the engine's KV events, so that two names
@@ -68,18 +76,45 @@ func (e *engine) resolveEventHosts(in probeInput) time.Duration {
 	return resolveInterval
 }
 
+// readEventAddress asks an engine whose first rank isn't 0 where that rank publishes.
+func (e *engine) readEventAddress(in probeInput) {
+	e.fleet.mu.Lock()
+	first := e.firstRank()
+	e.fleet.mu.Unlock()
+	if first == 0 {
+		return
+	}
+	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
+	defer cancel()
+	address := in.client.EventAddress(ctx, first)
+	e.record(func() { e.firstEventAddress = address })
+}
+
+// portOffset is the rank's number in the whole deployment, which the engine adds to the ports that it was
+// given. If the configured port already is the first rank's own, only the distance from that rank is added.
+func (r *rank) portOffset() int {
+	e := r.engine
+	first := e.firstRank()
+	number := max(r.number, first)
+	port := func(address string) string { return address[strings.LastIndexByte(address, ':')+1:] }
+	if port(e.firstEventAddress) == port(cmp.Or(e.spec.KVEvents.Connect, e.spec.KVEvents.Bind)) {
+		return number - first
+	}
+	return number
+}
+
 func (r *rank) eventOptions() kvevents.Options {
 	opts := r.events.wanted.Options(r.engine.address.Hostname())
-	opts.Rank = max(r.number, 0)
+	opts.Rank = r.events.wanted.portOffset
 	return opts
 }
 
 // claimEvents registers the sockets that the rank's events should come from, if those have changed. The caller flushes.
 func (r *rank) claimEvents() {
 	e, f := r.engine, r.engine.fleet
-	var wanted config.KVEvents
+	var wanted eventSource
 	if e.spec.KVEvents != nil && !f.eventsStopped && !r.dropped {
-		wanted = *e.spec.KVEvents
+		wanted = eventSource{*e.spec.KVEvents, r.portOffset()}
 	}
 	if wanted == r.events.wanted && maps.EqualFunc(e.eventHosts, r.events.claimedHosts, slices.Equal) {
 		return
@@ -92,7 +127,7 @@ func (r *rank) claimEvents() {
 // eventsProblem says why the wanted events can't be followed, or is empty. Nothing tells whose
 // events a shared socket carries, so none of the ranks that share it may trust them.
 func (r *rank) eventsProblem() string {
-	if r.events.wanted == (config.KVEvents{}) {
+	if r.events.wanted == (eventSource{}) {
 		return ""
 	}
 	if err := r.eventOptions().Validate(); err != nil {
@@ -112,12 +147,12 @@ func (r *rank) syncEvents() {
 	switch {
 	case problem != "" && problem != s.problem:
 		logger.Warn("no KV events; routing by text affinity", "rank", max(r.number, 0), "cause", problem)
-	case problem == "" && s.problem != "" && s.wanted != (config.KVEvents{}):
+	case problem == "" && s.problem != "" && s.wanted != (eventSource{}):
 		logger.Info("KV events are followed again", "rank", max(r.number, 0))
 	}
 	s.problem = problem
 	switch {
-	case problem != "" || s.wanted == (config.KVEvents{}):
+	case problem != "" || s.wanted == (eventSource{}):
 		s.stop()
 	case s.wanted != s.source:
 		s.stop()

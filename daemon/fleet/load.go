@@ -56,6 +56,7 @@ func (e *engine) readLoad(in probeInput) {
 	scrape, err := in.client.Metrics(ctx)
 	e.record(func() {
 		e.note(probeMetrics, err)
+		e.noteSleep(scrape)
 		if err != nil {
 			e.scraped = time.Time{}
 			return

@@ -37,6 +37,7 @@ func (e *engine) readMetadata(in probeInput) (ok bool) {
 	var extras sync.WaitGroup
 	extras.Go(func() { e.readRoutes(in) })
 	e.readLoad(in)
+	e.readEventAddress(in)
 	extras.Wait()
 	e.record(func() {
 		if e.portClosed {

@@ -20,7 +20,7 @@ type summary struct {
 func (e *engine) refresh() {
 	e.arrangeRanks()
 	now := summary{
-		revision: e.revision, kind: e.kind(), healthy: e.healthy, drained: e.fleet.drained[e.url],
+		revision: e.revision, kind: e.kind(), healthy: e.serving(), drained: e.fleet.drained[e.url],
 		countsTokens: e.kind() == probe.VLLM && !e.scraped.IsZero() && e.scrape.Tokens >= 0,
 	}
 	if now == e.summary {

@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 	"warmpath/l7/upstream"
 	"warmpath/scheduler"
@@ -16,22 +17,32 @@ const whole = -1
 // rank is one endpoint: a data-parallel rank, with a cache and a queue of its own, or a whole
 // engine. Its fields are guarded by Fleet.mu.
 type rank struct {
-	engine      *engine
-	number      int
-	target      *router.Target
-	connections *upstream.Pool
-	events      subscription
+	engine *engine
+	// number is as the engine's metrics have it, and first is the number that requests call 0.
+	number, first int
+	target        *router.Target
+	connections   *upstream.Pool
+	events        subscription
 	// published is zero until routing has been told of the rank.
 	published publication
 	// touched is set while Fleet.touched has the rank, and dropped once it has left its engine.
 	touched, dropped bool
 }
 
+// firstRank is the number that requests call 0. It is above 0 on all but the first node of vLLM's
+// hybrid and external data-parallel modes.
+func (e *engine) firstRank() int {
+	if e.scrape == nil || len(e.scrape.Ranks) == 0 || !dialect.Make(e.kind()).Dialect().RanksByPosition {
+		return 0
+	}
+	return e.scrape.Ranks[0].Number
+}
+
 // rankNumbers lists the ranks that the engine should have.
 func (e *engine) rankNumbers() []int {
 	var numbers []int
 	for n := range e.spec.Ranks {
-		numbers = append(numbers, n)
+		numbers = append(numbers, e.firstRank()+n)
 	}
 	if e.spec.Ranks == 0 && e.scrape != nil {
 		for _, r := range e.scrape.Ranks {
@@ -46,12 +57,13 @@ func (e *engine) rankNumbers() []int {
 
 // arrangeRanks makes the ranks follow the engine and its settings. The caller holds mu, and flushes.
 func (e *engine) arrangeRanks() {
-	numbers := e.rankNumbers()
-	if !slices.EqualFunc(e.ranks, numbers, func(r *rank, n int) bool { return r.number == n }) {
+	numbers, first := e.rankNumbers(), e.firstRank()
+	same := func(r *rank, n int) bool { return r.number == n && (n == whole || r.first == first) }
+	if !slices.EqualFunc(e.ranks, numbers, same) {
 		before := e.ranks
 		e.ranks = nil
 		for _, n := range numbers {
-			if i := slices.IndexFunc(before, func(r *rank) bool { return r.number == n }); i >= 0 {
+			if i := slices.IndexFunc(before, func(r *rank) bool { return same(r, n) }); i >= 0 {
 				e.ranks = append(e.ranks, before[i])
 				before = slices.Delete(before, i, i+1)
 			} else {
@@ -67,11 +79,11 @@ func (e *engine) arrangeRanks() {
 
 func (e *engine) newRank(number int) *rank {
 	connections := upstream.NewPool(e.address)
-	opts := router.TargetOptions{URL: e.address.String(), Connections: connections}
+	opts := router.TargetOptions{URL: e.address.String(), FirstRank: e.firstRank(), Connections: connections}
 	if number != whole {
 		opts.Rank = &number
 	}
-	r := &rank{engine: e, number: number, target: router.NewTarget(opts), connections: connections}
+	r := &rank{engine: e, number: number, first: opts.FirstRank, target: router.NewTarget(opts), connections: connections}
 	if !e.scraped.IsZero() {
 		r.observe(e.scrape, nil)
 	}
@@ -92,6 +104,7 @@ func (f *Fleet) drop(ranks []*rank) {
 // tune applies the settings to a rank. It is cheap when nothing has changed.
 func (e *engine) tune(r *rank) {
 	r.target.SetCacheTokens(cmp.Or(e.spec.CacheTokens, e.reportedCacheTokens(r)))
+	r.target.SetSlots(e.catalogue.Slots)
 	if r.target.Stats().Limit != e.spec.MaxRequests {
 		r.target.SetLimit(e.spec.MaxRequests)
 	}

@@ -52,9 +52,11 @@ func (e *engine) read(r *rank) reading {
 	if r.number != whole {
 		now.Rank = new(r.number)
 	}
-	now.healthy = e.healthy
+	now.healthy = e.serving()
 	switch status := now.health.Status; {
 	case !e.healthy:
+	case e.sleep.asleep:
+		now.Reason = AsleepReason
 	case now.health.Stalled || status == health.Ejected:
 		now.healthy, now.Reason = false, "ejected: "+now.health.Cause
 	case status == health.BackingOff:

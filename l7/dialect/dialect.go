@@ -13,6 +13,9 @@ type Dialect struct {
 	BadRequestIs500 bool
 	// ClampsOutput is set if it takes any output limit, and stops when its context is full.
 	ClampsOutput bool
+	// RanksByPosition is set if a request names a data-parallel rank by its position among those of that
+	// server, while metrics and the ports of KV events go by its number in the whole deployment.
+	RanksByPosition bool
 }
 
 // Dialect returns the make's rules, which must not be changed. An unknown make has those of Other.

@@ -9,7 +9,9 @@ import (
 // VLLM is vLLM, and vllm-omni, which is built on it.
 const VLLM Make = "vllm"
 
-var vllm = Dialect{}
+var vllm = Dialect{
+	RanksByPosition: true,
+}
 
 const nixlPrefillParams = `{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,` +
 	`"remote_block_ids":null,"remote_host":null,"remote_port":null}`

@@ -24,7 +24,9 @@ type Connections interface {
 type TargetOptions struct {
 	URL string
 	// Rank is set for one data-parallel rank of an engine.
-	Rank        *int
+	Rank *int
+	// FirstRank is the rank that the engine calls 0 in requests.
+	FirstRank   int
 	Connections Connections
 	// Clock must be the scheduler's.
 	Clock scheduler.Clock
@@ -34,7 +36,7 @@ type TargetOptions struct {
 // the fleet, across updates and reloads. Its id is the URL, with "#" and the rank if it has one.
 type Target struct {
 	*scheduler.Endpoint
-	// Rank is in decimal, or empty.
+	// Rank is what a request calls the rank, in decimal, or empty.
 	Rank        string
 	Connections Connections
 
@@ -48,8 +50,8 @@ type Target struct {
 func NewTarget(opts TargetOptions) *Target {
 	t, id := &Target{Connections: opts.Connections}, opts.URL
 	if opts.Rank != nil {
-		t.Rank = strconv.Itoa(*opts.Rank)
-		id += "#" + t.Rank
+		t.Rank = strconv.Itoa(*opts.Rank - opts.FirstRank)
+		id += "#" + strconv.Itoa(*opts.Rank)
 	}
 	t.Endpoint = scheduler.NewEndpoint(id, scheduler.EndpointOptions{Clock: opts.Clock})
 	return t

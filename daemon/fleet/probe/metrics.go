@@ -18,8 +18,12 @@ import (
 	"github.com/prometheus/common/model"
 )
 
-// MaxRanks bounds the data-parallel ranks of one engine.
-const MaxRanks = 256
+const (
+	// MaxRanks bounds the data-parallel ranks of one engine.
+	MaxRanks = 256
+	// maxRankNumber bounds their numbers, which count through a deployment of many engines.
+	maxRankNumber = 1 << 14
+)
 
 // Rank is the load of one data-parallel rank, or of a whole engine that has only one.
 type Rank struct {
@@ -44,6 +48,8 @@ type Scrape struct {
 	Started float64
 	// Tokens counts all tokens read and generated since the start, or is -1 if the engine doesn't tell.
 	Tokens float64
+	// Asleep is set while vLLM holds every request, and MemoryFreed if it has also given up its cache.
+	Asleep, MemoryFreed bool
 }
 
 // RestartedSince reports whether another process answered the earlier scrape.
@@ -87,6 +93,7 @@ const (
 	adapters
 	started
 	tokens
+	sleepState
 )
 
 func meaningOf(name []byte) meaning {
@@ -103,6 +110,8 @@ func meaningOf(name []byte) meaning {
 		return cacheConfig
 	case "vllm:lora_requests_info":
 		return adapters
+	case "vllm:engine_sleep_state":
+		return sleepState
 	case "process_start_time_seconds":
 		return started
 	case "vllm:prompt_tokens_total", "vllm:generation_tokens_total", "sglang:prompt_tokens_total",
@@ -181,7 +190,7 @@ func (r *reading) add(name string, series *dto.Metric) {
 		r.Kind = Kind(engine)
 	}
 	n := toCount(cmp.Or(number("dp_rank"), number("engine")))
-	if n >= MaxRanks {
+	if n > maxRankNumber {
 		return
 	}
 	if r.ranks[n] == nil {
@@ -207,6 +216,12 @@ func (r *reading) add(name string, series *dto.Metric) {
 			r.adaptersAt = value
 			r.ActiveAdapters = strings.FieldsFunc(label("running_lora_adapters"), func(c rune) bool { return c == ',' })
 		}
+	case sleepState:
+		if label("sleep_state") == "awake" {
+			r.Asleep = r.Asleep || value == 0
+		} else {
+			r.MemoryFreed = r.MemoryFreed || value > 0
+		}
 	case started:
 		r.Started = value
 	case tokens:
@@ -216,7 +231,8 @@ func (r *reading) add(name string, series *dto.Metric) {
 }
 
 func (r *reading) finish() *Scrape {
-	for _, n := range slices.Sorted(maps.Keys(r.loaded)) {
+	numbers := slices.Sorted(maps.Keys(r.loaded))
+	for _, n := range numbers[:min(len(numbers), MaxRanks)] {
 		rank := *r.ranks[n]
 		rank.CacheTokens = cmp.Or(rank.CacheTokens, cmp.Or(r.pooled[n], r.pooled[0])/len(r.loaded))
 		r.Ranks = append(r.Ranks, rank)

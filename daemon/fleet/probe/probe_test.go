@@ -43,7 +43,7 @@ func TestMetrics(t *testing.T) {
 			t.Errorf("got %+v, %v; want %+v", got, err, want)
 		}
 	}
-	f(vllmMetrics, Scrape{VLLM, []Rank{{0, 3, 0, 0.25, 16000, 100}, {1, 5, 2, 0, 16000, 0}}, []string{"chat", "sql"}, 1.5e9, 100})
+	f(vllmMetrics, Scrape{VLLM, []Rank{{0, 3, 0, 0.25, 16000, 100}, {1, 5, 2, 0, 16000, 0}}, []string{"chat", "sql"}, 1.5e9, 100, false, false})
 	f(sglangMetrics, Scrape{Kind: SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000, 0}}, Tokens: -1})
 	f("sglang:num_running_reqs{dp_rank=\"2\"} 1\nsglang:num_running_reqs{dp_rank=\"3\"} 4\n",
 		Scrape{Kind: SGLang, Ranks: []Rank{{Number: 2, Running: 1}, {Number: 3, Running: 4}}, Tokens: -1})
@@ -54,6 +54,9 @@ func TestMetrics(t *testing.T) {
 	f("vllm:num_requests_running 1e99\nvllm:num_requests_waiting NaN\nvllm:kv_cache_usage_perc 7\n"+
 		"vllm:num_requests_running{engine=\"99999\"} 1\nvllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"None\"} 1\n",
 		Scrape{Kind: VLLM, Ranks: []Rank{{KVUsage: 1}}, Tokens: -1})
+	f("vllm:num_requests_running{engine=\"300\"} 0\nvllm:engine_sleep_state{engine=\"300\",sleep_state=\"awake\"} 0\n",
+		Scrape{Kind: VLLM, Ranks: []Rank{{Number: 300}}, Tokens: -1, Asleep: true})
+	f("vllm:engine_sleep_state{sleep_state=\"awake\"} 1\nvllm:engine_sleep_state{sleep_state=\"discard_all\"} 0\n", Scrape{Kind: VLLM, Tokens: -1})
 	f("<html>not metrics</html>", Scrape{Tokens: -1})
 }
 
@@ -206,7 +209,7 @@ func FuzzMetrics(f *testing.F) {
 			return
 		}
 		for _, r := range scrape.Ranks {
-			if r.Number >= MaxRanks || min(r.Number, r.Running, r.Waiting, r.CacheTokens) < 0 || !(r.KVUsage >= 0 && r.KVUsage <= 1) {
+			if len(scrape.Ranks) > MaxRanks || r.Number > maxRankNumber || min(r.Number, r.Running, r.Waiting, r.CacheTokens) < 0 || !(r.KVUsage >= 0 && r.KVUsage <= 1) {
 				t.Fatalf("out of range: %+v", r)
 			}
 		}
