@@ -68,6 +68,9 @@ func (c *call) decode() error {
 
 func (c *call) selectModel(name string) error {
 	models, adapters := c.engine.served()
+	if c.engine.opts.Flavor == SGLang && len(models) > 0 {
+		return c.selectSGLangModel(name, models[0], adapters)
+	}
 	// llama.cpp answers to any name.
 	if (name == "" || c.isLlama() && !slices.Contains(models, name)) && len(models) > 0 {
 		name = models[0]

@@ -74,7 +74,8 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 func (c *call) chooseRank() (int, error) {
 	ranks := len(c.process.ranks)
 	index, err := strconv.Atoi(c.r.Header.Get("X-Data-Parallel-Rank"))
-	pinned := err == nil
+	// SGLang's /generate reads only its body.
+	pinned := err == nil && c.r.URL.Path != "/generate"
 	if !pinned && c.engine.opts.Flavor == SGLang {
 		index, pinned = c.number("routed_dp_rank")
 	}

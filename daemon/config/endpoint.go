@@ -37,6 +37,8 @@ type EndpointOptions struct {
 	Protocol      string   `yaml:"protocol"`
 	BootstrapPort int      `yaml:"bootstrap_port"`
 	MaxRequests   int      `yaml:"max_requests"`
+	// AnyModel sends it names that no engine lists, for an engine that loads models on demand.
+	AnyModel bool `yaml:"any_model"`
 
 	// These three replace what the engine says of itself.
 	Models      []string `yaml:"models"`

@@ -56,3 +56,44 @@ func TestOverrideHeadersAreRemoved(t *testing.T) {
 		}
 	}
 }
+
+func TestEveryNameOfASGLangAdapterReachesIt(t *testing.T) {
+	t.Parallel()
+	bare, holder := startEngine(t, engine.Options{Flavor: engine.SGLang}), startEngine(t, engine.Options{Flavor: engine.SGLang, Adapters: []string{"sql"}})
+	d := front(t, "", bare.URL, holder.URL)
+	const messages = `"messages":[{"role":"user","content":"a"}]`
+	for _, naming := range []string{`"model":"sql"`, `"model":"demo:sql"`, `"model":"demo","lora_path":"sql"`, `"lora_path":"sql"`} {
+		for path, prompt := range map[string]string{
+			chatPath: messages, "/v1/messages": messages, completionsPath: `"prompt":"a"`, "/generate": `"text":"a"`, "/v1/embeddings": `"input":"a"`,
+		} {
+			wantFrom(t, d.Post(path, "{"+naming+","+prompt+"}"), holder)
+			if got := holder.Last(); got.Model != "sql" {
+				t.Errorf("%s with %s ran %q for %s", path, naming, got.Model, got.Body)
+			}
+		}
+		wantRefusal(t, d.Post("/v1/responses", "{"+naming+`,"input":"a"}`), 400, "sql", "base model")
+	}
+	wantUntouched(t, bare)
+}
+
+func TestSGLangGenerateGetsItsRankInTheBody(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{Flavor: engine.SGLang, Ranks: 4})
+	d := front(t, "", e.URL)
+	eventually(t, "the ranks", func() bool { return len(d.Status().Endpoints) == 4 })
+	for range 4 {
+		if a := d.Post("/generate", `{"text":"the same","routed_dp_rank":9}`); a.Endpoint() != fmt.Sprint(e.URL, "#", e.Last().Rank) || a.Status != 200 {
+			t.Errorf("rank %d served what was meant for %s: %s", e.Last().Rank, a.Endpoint(), show(a))
+		}
+	}
+}
+
+func TestAnyModelLetsUnknownNamesThrough(t *testing.T) {
+	t.Parallel()
+	plain, resolver := startEngine(t, engine.Options{}), startEngine(t, engine.Options{})
+	d := front(t, rareProbes+fmt.Sprintf("endpoints: [%s, {url: %s, any_model: true}]", plain.URL, resolver.URL))
+	want(t, d.Chat(forModel("late", hello)), 404, "does not exist")
+	resolver.SetModels([]string{"demo"}, []string{"late"})
+	wantFrom(t, d.Chat(forModel("late", hello)), resolver)
+	wantUntouched(t, plain)
+}

@@ -1,7 +1,10 @@
 // Package dialect holds what is particular to each make of engine, one file a make. It does no I/O.
 package dialect
 
-import "warmpath/l7/http1"
+import (
+	"warmpath/l7/http1"
+	"warmpath/l7/openai"
+)
 
 // Make is a make of engine, spelt as status and /v1/models show it.
 type Make string
@@ -16,6 +19,17 @@ type Dialect struct {
 	// RanksByPosition is set if a request names a data-parallel rank by its position among those of that
 	// server, while metrics and the ports of KV events go by its number in the whole deployment.
 	RanksByPosition bool
+
+	// FoldName, if set, gives the one form of all the spellings that it takes for a model's name.
+	FoldName func(name string) string
+	// FoldsKeys is set if it reads a body's keys in any case.
+	FoldsKeys bool
+	// SplitName, if set, reads a name as a base model and an adapter, given the base model that is served.
+	// The base is the whole name if that has no other reading.
+	SplitName     func(name, served string) (base, adapter string)
+	adapterNaming func(*openai.Route) AdapterNaming
+	// RankKey, if set, returns the key of the body that must hold the rank on a route which ignores the header.
+	RankKey func(*openai.Route) string
 }
 
 // Dialect returns the make's rules, which must not be changed. An unknown make has those of Other.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"math/rand/v2"
 	"strconv"
+	"strings"
 
 	"warmpath/l7/openai"
 )
@@ -11,7 +12,48 @@ import (
 // SGLang is SGLang's HTTP server.
 const SGLang Make = "sglang"
 
-var sglang = Dialect{}
+var sglang = Dialect{
+	SplitName:     splitSGLangName,
+	adapterNaming: sglangAdapterNaming,
+	RankKey:       sglangRankKey,
+}
+
+// splitSGLangName reads "base:adapter". The served name may itself hold colons, as s3://bucket/m does.
+func splitSGLangName(name, served string) (base, adapter string) {
+	if rest, ok := strings.CutPrefix(name, served); ok && strings.HasPrefix(rest, ":") {
+		return served, strings.TrimSpace(rest[1:])
+	}
+	base, adapter, found := strings.Cut(name, ":")
+	if !found || name == served {
+		return name, ""
+	}
+	return strings.TrimSpace(base), strings.TrimSpace(adapter)
+}
+
+// sglangAdapterNaming never gives AdapterAsModel for a route that runs a model: SGLang lists an adapter
+// by its bare name, but answers that name from the base model.
+func sglangAdapterNaming(route *openai.Route) AdapterNaming {
+	switch route.Path {
+	case "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v2/embed", "/v1/score", "/invocations":
+		return AdapterAfterBase
+	case "/generate", "/encode", "/classify":
+		return AdapterAsPath
+	}
+	switch {
+	case route.Is(openai.Extra):
+		return AdapterAfterBase
+	case route.Is(openai.Cheap) && !route.Is(openai.WebSocket):
+		return AdapterAsModel
+	}
+	return AdapterIgnored
+}
+
+func sglangRankKey(route *openai.Route) string {
+	if route.Path == "/generate" {
+		return "routed_dp_rank"
+	}
+	return ""
+}
 
 // Bootstrap says where the two legs of a SGLang split meet.
 type Bootstrap struct {

@@ -45,7 +45,10 @@ func (r *Request) Hash(b *prefix.Builder, model string) Size {
 	b.Reset()
 	w.word(model)
 	w.word(r.CacheSalt)
-	w.compact(r.fields[fieldAdapterPath])
+	if r.MixesAdapters || r.Adapter != "" && r.Adapter != model {
+		w.compact(r.fields[fieldAdapterPath])
+	}
+	w.compact(r.fields[fieldAdapterScales])
 	if data := r.fields[fieldMediaData]; data != nil {
 		w.media(data, maxSortedDepth)
 	}

@@ -1,5 +1,7 @@
 package openai
 
+import "slices"
+
 // NeedsOneEngine reports whether vLLM would compute anything but one sequence from one prompt's cache:
 // a batch, several samples, a beam search, the prompt's own log probabilities, or turns with tools that
 // the engine runs itself. A transfer's parameters describe one prompt's blocks and serve one fetch, but
@@ -28,4 +30,26 @@ func hasEngineTool(tools []byte) bool {
 		}
 	}
 	return false
+}
+
+// Adapters lists the items of a lora_path that is a list. The base model is "".
+func (r *Request) Adapters() (names []string) {
+	c := cursor{data: r.fields[fieldAdapterPath]}
+	if !c.open('[') {
+		return nil
+	}
+	for c.more(']') {
+		name, _ := text(c.value())
+		names = append(names, name)
+	}
+	return names
+}
+
+func (r *Request) readAdapterPath() {
+	r.Adapter, _ = text(r.fields[fieldAdapterPath])
+	if names := slices.Compact(r.Adapters()); len(names) == 1 {
+		r.Adapter = names[0]
+	} else {
+		r.MixesAdapters = len(names) > 1
+	}
 }

@@ -86,6 +86,13 @@ type Request struct {
 	Model              string
 	CacheSalt          string
 	PreviousResponseID string
+	// Adapter is the one that SGLang's lora_path names. MixesAdapters is set instead if that lists several.
+	Adapter       string
+	MixesAdapters bool
+	// ModelInOtherCase is the value of a key such as "Model", which some engines take for "model".
+	ModelInOtherCase string
+	// IsJSON is set once Decode has accepted the body.
+	IsJSON bool
 	// MaxOutputTokens is 0 if the request leaves it to the engine.
 	MaxOutputTokens         int
 	Stream, Tools, Thinking bool
@@ -134,6 +141,8 @@ func (r *Request) Decode(body []byte) error {
 			r.fields[f] = unlessNull(value)
 		} else if isTransferKey(key) {
 			r.Transfers = true
+		} else if strings.EqualFold(key, "model") {
+			r.ModelInOtherCase, _ = text(value)
 		} else {
 			asked.note(key, value)
 		}
@@ -158,6 +167,8 @@ func (r *Request) interpret() error {
 	if r.Model, ok = text(f[fieldModel]); !ok && f[fieldModel] != nil {
 		return errors.New(`"model" must be a string`)
 	}
+	r.IsJSON = true
+	r.readAdapterPath()
 	r.CacheSalt, _ = text(f[fieldSalt])
 	r.PreviousResponseID, _ = text(f[fieldPrevious])
 	r.Stream = truth(f[fieldStream])

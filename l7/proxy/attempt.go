@@ -84,6 +84,7 @@ func (x *exchange) reserve(ctx context.Context, l *leg, role router.Role) *opena
 	if err := x.plan.Reserve(ctx, role, &l.Lease); err != nil {
 		return err
 	}
+	x.countCopies(0)
 	l.call = call{
 		engines: x.proxy.opts.Engines, ctx: ctx, client: x.conn, head: l.head[:0],
 		member: l.Member(), timeouts: &x.access.Settings().Timeouts, waiter: &l.Lease,

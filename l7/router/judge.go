@@ -94,6 +94,7 @@ func (l *Lease) judgeError(status int) {
 	case l.route.Is(openai.Extra):
 	case gateway && !full:
 		l.fault(Answered, cause)
+	case l.guessed && status == http.StatusNotFound:
 	case l.followUp:
 		// No other endpoint can be asked, and a 404 is about the response that it names.
 	case suggestsUnserved(status) && !badRequest && !m.Target.routes[l.route.Index].proven.Load() && l.judgeRoute(status):

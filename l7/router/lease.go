@@ -65,6 +65,8 @@ type attempt struct {
 	followUp bool
 	// wasOut is set if the endpoint was reserved for a trial or as a last resort.
 	trial, holdsTrial, wasOut bool
+	// guessed is set if the endpoint was sent a model that it doesn't list, in case it can load it.
+	guessed bool
 	// otherSide is set if another model of the request's alias had a Ready endpoint.
 	otherSide bool
 	// checks is the suspicion that an earlier attempt raised, and that this one's result settles.

@@ -14,6 +14,8 @@ type Member struct {
 	Drained bool
 	// Models is what the endpoint serves. A healthy member that lists none takes any model.
 	Models []Model
+	// AnyModel offers it names that nobody lists, and the adapters that others list for its base model.
+	AnyModel bool
 	// Pools are the names by which rules reach it. Without any, it is in DefaultPool.
 	Pools []string
 	// APIKey, if set, replaces the client's credentials.

@@ -1,6 +1,7 @@
 package router
 
 import (
+	"cmp"
 	"net/http"
 	"slices"
 	"strings"
@@ -20,16 +21,19 @@ type choice struct {
 	// sides is set for an alias of several models, among which conversation chooses.
 	sides        rules.Alias
 	conversation uint64
+	// side is the chosen one, as the alias spells it.
+	side string
 }
 
 func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
-	v, c := p.view, choice{name: p.decoded.Model, owner: owner}
+	v, c := p.view, choice{name: p.view.namedModel(&p.decoded), owner: owner}
 	alias := v.alias(c.name)
 	if len(alias) == 1 {
 		c.name = alias[0].Model
 	} else if len(alias) > 1 {
 		c.sides, c.conversation = alias, p.conversation()
-		c.name = p.chooseSide(&c)
+		c.side = p.chooseSide(&c)
+		c.name = c.side
 	}
 	if c.name == "" {
 		return v.assumeModel(p.Route, owner)
@@ -42,7 +46,7 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 		return c, v.errUnknownModel(c.name)
 	case c.model.ID == "":
 		// The name must not go on pointing into the body.
-		c.name = strings.Clone(c.name)
+		c.name = strings.Clone(cmp.Or(c.model.unlistedAdapter, c.name))
 	default:
 		c.name = c.model.ID
 	}
@@ -54,7 +58,7 @@ func (v *view) alias(name string) rules.Alias {
 	if alias := v.Aliases[name]; alias != nil || len(v.patterns) == 0 || name == "" {
 		return alias
 	}
-	if m := v.model(name); m != nil && m.ID != "" {
+	if m := v.model(name); m != nil && m.weights() != "" {
 		return nil
 	}
 	for _, pattern := range v.patterns {
@@ -86,7 +90,7 @@ func (p *Plan) chooseSide(c *choice) string {
 // otherSideServes reports whether the request could go to another model of its alias.
 func (p *Plan) otherSideServes(worst health.Status) bool {
 	c := &p.choice
-	return slices.ContainsFunc(c.sides, func(side rules.Side) bool { return side.Model != c.name && p.sideServes(c, side.Model, worst) })
+	return slices.ContainsFunc(c.sides, func(side rules.Side) bool { return side.Model != c.side && p.sideServes(c, side.Model, worst) })
 }
 
 // sideServes reports whether a model has an endpoint for this attempt whose status is no worse than given.

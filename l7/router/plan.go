@@ -69,7 +69,7 @@ type Plan struct {
 
 type planned struct {
 	Decision
-	// Body and Query are what the engine is to be sent. Reserve may change them.
+	// Body and Query are what the latest lease's engine is to be sent.
 	Body, Query []byte
 
 	router  *Router
@@ -80,7 +80,9 @@ type planned struct {
 	view   *view
 	choice choice
 	prompt prompt
-	ask    scheduler.Request
+	// commonBody has the edits that every engine gets.
+	commonBody []byte
+	ask        scheduler.Request
 	// eligible could serve the request if they are up, and candidates can take this attempt.
 	eligible, candidates selection
 
@@ -168,6 +170,7 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	if p.choice, err = p.chooseModel(owner); err != nil {
 		return err
 	}
+	p.followAdapterPath(&p.choice)
 	p.Model = p.choice.model.ID
 	if err := checkFeatures(p.router.opts.Tokenizer, &p.choice, &p.decoded); err != nil {
 		return err
@@ -192,7 +195,8 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	if p.ask.Pool, err = p.narrow(&p.choice, &p.prompt); err != nil {
 		return err
 	}
-	p.Body, p.Query, err = rewrite(&p.request, p.Route, &p.decoded, p.choice.name)
+	p.commonBody, p.Query, err = rewrite(&p.request, p.Route, &p.decoded, p.choice.name)
+	p.Body = p.commonBody
 	return err
 }
 
@@ -211,7 +215,7 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 		ask.MaxOutputTokens = 1
 	}
 	if c.model.Parent != "" {
-		ask.Adapter = c.model.ID
+		ask.Adapter = c.name
 	}
 	var class string
 	if key := p.request.Access.Key; key != nil {
@@ -246,8 +250,8 @@ func (p *Plan) call(method, path string) Call {
 	return call
 }
 
-// rewrite makes the only edits that a request ever gets outside a split: the model behind an
-// alias, and the removal of transfer parameters.
+// rewrite makes the edits that a request gets wherever it goes: the listed name of its
+// model, and the removal of transfer parameters.
 func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model string) (body, query []byte, _ *openai.Error) {
 	body, query = r.Body, r.Head.Query
 	renamed := decoded.Model != "" && model != decoded.Model

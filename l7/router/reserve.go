@@ -58,7 +58,7 @@ func (p *Plan) leavesSide() bool {
 	// If the side was chosen for a trial, another request has claimed it.
 	p.history.noTrial = true
 	name := p.chooseSide(&p.choice)
-	return name != p.choice.name && p.sideServes(&p.choice, name, health.Ejected)
+	return name != p.choice.side && p.sideServes(&p.choice, name, health.Ejected)
 }
 
 func (p *Plan) replan(ctx context.Context, role Role) *openai.Error {
@@ -155,6 +155,7 @@ func starters(offers []offer, needsOneEngine bool) func(offer) bool {
 // grant fills in the lease whose ticket has just been issued, and notes the placement.
 func (p *Plan) grant(l *Lease, role Role) {
 	m := p.candidates.offers[l.ticket.Index].member
+	p.Body = p.bodyFor(m)
 	splits := m.Role == RolePrefill && p.splits()
 	l.attempt = attempt{
 		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received,
@@ -162,6 +163,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 		splits: splits, streamed: p.Streamed || splits,
 		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",
 		trial:    l.ticket.Trial, holdsTrial: l.ticket.Trial, wasOut: l.ticket.Trial || m.status() != health.Ready,
+		guessed:   m.AnyModel && p.choice.name != "" && !m.lists(p.choice.name),
 		otherSide: p.ask.ReadyOnly, refusedBefore: p.history.refused,
 	}
 	if s := p.history.suspicion; s.member != nil && (s.member.Role == m.Role || s.member.Role == RoleBoth || m.Role == RoleBoth) {

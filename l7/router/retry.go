@@ -1,6 +1,7 @@
 package router
 
 import (
+	"net/http"
 	"slices"
 	"sync/atomic"
 
@@ -60,6 +61,8 @@ func (p *Plan) worthRetrying(l *Lease) bool {
 	case o.Committed || o.End == Cancelled || o.End == ClientLeft:
 		return false
 	case o.End != Answered || l.raised.member != nil || slices.Contains(p.view.Retries.Statuses, o.Status):
+		return true
+	case l.guessed && o.Status == http.StatusNotFound:
 		return true
 	}
 	return l.routeError && slices.ContainsFunc(p.eligible.offers, func(other offer) bool {

@@ -33,6 +33,7 @@ const (
 	otherPool
 	routeNotServed
 	shortContext
+	adapterIgnored
 	reasonCount
 )
 
@@ -48,6 +49,7 @@ var reasonTexts = [reasonCount]struct{ explained, counted string }{
 	notOwner:       {"another endpoint holds the previous response", "without the previous response"},
 	otherPool:      {"is not in the pool", "in another pool"},
 	routeNotServed: {"does not serve the route", "not serving the route"},
+	adapterIgnored: {"would not apply the adapter", "unable to apply the adapter"},
 	shortContext:   {"its context is too short", "with too short a context"},
 }
 

@@ -86,5 +86,5 @@ func (m *Member) publishHealth() {
 
 // servesAs reports whether m is a candidate for the same requests as old.
 func (m *member) servesAs(old *member) bool {
-	return m.Role == old.Role && m.obstacles == old.obstacles && slices.Equal(m.Models, old.Models) && slices.Equal(m.Pools, old.Pools)
+	return m.Role == old.Role && m.AnyModel == old.AnyModel && m.obstacles == old.obstacles && slices.Equal(m.Models, old.Models) && slices.Equal(m.Pools, old.Pools)
 }

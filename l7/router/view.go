@@ -22,9 +22,10 @@ type view struct {
 	members []*member
 	// models holds a *model for each listed name that has been looked up.
 	models sync.Map
-	// anyModel offers every member. unlisted offers those that list no model and so take any.
-	anyModel, unlisted func() *model
-	cards              func() []card
+	// anyModel offers every member. unlisted offers those that list no model and so take any,
+	// and unknown those that take a name which nobody lists.
+	anyModel, unlisted, unknown func() *model
+	cards                       func() []card
 }
 
 // policy is Settings with their defaults, and their keys ready to compare.
@@ -53,6 +54,13 @@ func newView(p *policy, members []*member) *view {
 	v := &view{policy: p, members: members}
 	v.anyModel = sync.OnceValue(func() *model { return v.offer(func(*member) bool { return true }) })
 	v.unlisted = sync.OnceValue(func() *model { return v.offer((*member).takesAnyModel) })
+	v.unknown = sync.OnceValue(func() *model {
+		found := v.offer(func(m *member) bool { return m.takesAnyModel() || m.AnyModel })
+		for i := range found.offers {
+			found.offers[i].contextTokens = 0
+		}
+		return found.summarize()
+	})
 	v.cards = sync.OnceValue(v.listCards)
 	return v
 }
@@ -84,14 +92,14 @@ func (v *view) model(name string) *model {
 		found.ContextTokens = max(found.ContextTokens, listed.ContextTokens)
 		found.offers = append(found.offers, offer{m, listed.ContextTokens})
 	}
-	unlisted := v.unlisted()
-	switch {
-	case found.offers == nil && unlisted.offers == nil:
-		return nil
-	case found.offers == nil:
-		return unlisted
-	case found.Parent == "":
-		found.offers = append(found.offers, unlisted.offers...)
+	if found.offers == nil {
+		return v.unlistedModel(name)
+	}
+	if found.Parent == "" {
+		found.offers = append(found.offers, v.unlisted().offers...)
+	} else {
+		loaders := v.offer(func(m *member) bool { return m.AnyModel && m.lists(found.Parent) && !m.lists(name) })
+		found.offers = append(found.offers, loaders.offers...)
 	}
 	v.models.Store(found.ID, found.summarize())
 	return found
@@ -114,6 +122,8 @@ type member struct {
 	obstacles [openai.RouteCount]obstacle
 	// listed holds Models by name, each adapter with its parent's context length.
 	listed map[string]Model
+	// folded maps the dialect's form of each name to the listed one. It is nil if names are exact.
+	folded map[string]string
 	// base is the first model that is not an adapter.
 	base string
 }
@@ -128,6 +138,7 @@ func newMember(given Member, old *member) *member {
 	for i, route := range openai.Routes() {
 		m.obstacles[i] = m.findObstacle(&route)
 	}
+	m.folded = m.foldNames()
 	if old != nil && slices.Equal(m.Models, old.Models) {
 		m.listed, m.base = old.listed, old.base
 		return m
@@ -161,6 +172,8 @@ func (m *member) lists(name string) bool {
 type model struct {
 	Model
 	offers []offer
+	// unlistedAdapter is the name of an adapter of Parent that no member lists.
+	unlistedAdapter string
 
 	// These sum the offers up, which spares most requests a pass over them for each filter.
 	pool             string
