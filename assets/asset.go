@@ -52,6 +52,7 @@ type Asset struct {
 	Manifest    *Manifest // nil if the folder isn't sealed
 
 	TokenizerJSON []byte
+	Format        Format // if set, the engine uses it and not the templates
 	Template      string
 	ToolTemplate  string            // for requests with tools, if the model has one
 	SpecialTokens map[string]string // such as bos_token

@@ -41,6 +41,7 @@ func Parse(files map[string][]byte) (*Asset, error) {
 	asset := &Asset{
 		Fingerprint:   fingerprint(files),
 		TokenizerJSON: textfile.Decode(files[tokenizerFile]),
+		Format:        formatOf(files[modelFile]),
 		SpecialTokens: map[string]string{},
 	}
 	var tokenizer struct{ Model *tokenizerModel }

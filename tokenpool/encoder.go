@@ -68,6 +68,8 @@ func rendererOptions(asset *assets.Asset, model Model) (native.RendererOptions, 
 		options.Template, err = assets.ReadTemplate(model.ChatTemplate)
 	} else if !declaresChat(asset.Manifest) {
 		options.Template, options.ToolTemplate = "", ""
+	} else if asset.Format != "" {
+		options.Format, options.Template, options.ToolTemplate = string(asset.Format), "", ""
 	}
 	return options, err
 }
@@ -90,7 +92,7 @@ func newEncoder(asset *assets.Asset, options native.RendererOptions, cache *slic
 		renderer.Close()
 		return nil, fmt.Errorf("tokenizer.json: %w", err)
 	}
-	e := &Encoder{tokenizer: tokenizer, renderer: renderer, hasTemplate: options.Template != ""}
+	e := &Encoder{tokenizer: tokenizer, renderer: renderer, hasTemplate: options.Template != "" || options.Format != ""}
 	e.users.Store(1)
 	if e.slicer, err = slicer.New(tokenizer, cache); err == nil {
 		err = e.findSpecialTokens()
@@ -146,7 +148,7 @@ func (e *Encoder) Close() {
 
 func (e *Encoder) read(on *native.Thread, kind Kind, body []byte) (*native.Prompt, error) {
 	if kind == Completion {
-		return native.ReadCompletion(on, body)
+		return e.renderer.ReadCompletion(on, body)
 	}
 	return e.renderer.Render(on, body)
 }

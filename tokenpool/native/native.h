@@ -50,4 +50,4 @@ warmpath_reply warmpath_new_renderer(const uint8_t *settings, size_t len);
 
 // Both give a prompt: every field but the renderer and the thread.
 warmpath_reply warmpath_render_chat(void *thread, const void *renderer, const uint8_t *body, size_t len);
-warmpath_reply warmpath_read_completion(void *thread, const uint8_t *body, size_t len);
+warmpath_reply warmpath_read_completion(void *thread, const void *renderer, const uint8_t *body, size_t len);

@@ -76,8 +76,13 @@ func TestBadRequestsNameTheCause(t *testing.T) {
 			t.Errorf("%.40s: %v, want %q", body, err, want)
 		}
 	}
+	renderer, err := NewRenderer(RendererOptions{})
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer renderer.Close()
 	for _, prompt := range []string{`null`, `[]`, `[[]]`, `7`, `[-1]`, `[1.5]`, `[4294967296]`, `["a",1]`, `[[1],"a"]`} {
-		if _, err := ReadCompletion(nil, []byte(`{"prompt":`+prompt+`}`)); !errors.Is(err, ErrBadRequest) {
+		if _, err := renderer.ReadCompletion(nil, []byte(`{"prompt":`+prompt+`}`)); !errors.Is(err, ErrBadRequest) {
 			t.Errorf("the prompt %s: %v", prompt, err)
 		}
 	}

@@ -11,6 +11,8 @@ import (
 
 // RendererOptions holds a model's chat templates and the engine settings that bear on them.
 type RendererOptions struct {
+	// Format, if set, is an assets.Format, which is used instead of the templates.
+	Format   string `json:"format,omitempty"`
 	Template string `json:"template,omitempty"`
 	// ToolTemplate, if set, is used for requests with tools.
 	ToolTemplate string `json:"tool_template,omitempty"`
@@ -49,8 +51,8 @@ func (r *Renderer) Close() {
 }
 
 // ReadCompletion reads the body of a completion request. The caller closes the prompt.
-func ReadCompletion(on *Thread, body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_read_completion(on.handle(), data(body), size(body)))
+func (r *Renderer) ReadCompletion(on *Thread, body []byte) (*Prompt, error) {
+	return newPrompt(C.warmpath_read_completion(on.handle(), r.reply.renderer, data(body), size(body)))
 }
 
 // Side is the part of a prompt that truncation keeps.

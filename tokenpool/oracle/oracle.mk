@@ -31,4 +31,4 @@ lint: lint-oracle
 
 lint-oracle: $(PUBLISHER_LINT)/bin/mypy
 	$(<D)/ruff check --no-cache --line-length 120 tokenpool/oracle
-	$< --strict --ignore-missing-imports --cache-dir /dev/null tokenpool/oracle/oracle.py
+	$< --strict --ignore-missing-imports --cache-dir /dev/null tokenpool/oracle/*.py

@@ -53,8 +53,10 @@ func check(t *testing.T, err error) {
 	}
 }
 
-func startEngine(t *testing.T) *engine {
-	python := exec.CommandContext(t.Context(), env(t, "WARMPATH_ORACLE_PYTHON"), "-B", "oracle.py")
+func startEngine(t *testing.T) *engine { return startScript(t, "oracle.py") }
+
+func startScript(t *testing.T, script string) *engine {
+	python := exec.CommandContext(t.Context(), env(t, "WARMPATH_ORACLE_PYTHON"), "-B", script)
 	python.Stderr = os.Stderr
 	in, err := python.StdinPipe()
 	check(t, err)

@@ -217,7 +217,7 @@ func inspectAsset(folder assets.Folder, pin assets.Pin, try func(*assets.Asset) 
 	if manifest == nil {
 		notes = append(notes, "not sealed")
 	}
-	if asset.Template == "" {
+	if asset.Template == "" && asset.Format == "" {
 		notes = append(notes, "no chat template")
 	}
 	report.Reason = strings.Join(notes, "; ")

@@ -133,6 +133,11 @@ impl Dict {
         self.lookup(key).is_some()
     }
 
+    /// Gives the entries whose keys are strings, as all of a JSON object's are.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Value)> {
+        (self.entries.iter()).filter_map(|(key, value)| Some((key.as_str()?, value)))
+    }
+
     pub fn set(&mut self, key: impl Into<Value>, value: impl Into<Value>) {
         let (key, value) = (key.into(), value.into());
         self.extent.include(&value);

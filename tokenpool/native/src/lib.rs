@@ -6,7 +6,11 @@
 // native.h states each function's contract.
 #![allow(clippy::missing_safety_doc)]
 
+mod builtin;
 mod data;
+mod deepseek;
+mod deepseek_v32;
+mod deepseek_v4;
 mod encode;
 mod filters;
 mod format;
@@ -275,11 +279,12 @@ pub unsafe extern "C" fn warmpath_render_chat(
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_read_completion(
     thread: Option<&mut Thread>,
+    renderer: &Renderer,
     body: *const u8,
     len: usize,
 ) -> Reply {
     let body = items(body, len);
     guarded_on(thread, Kind::BadRequest, || {
-        Ok(request::completion(body)?.into())
+        Ok(request::completion(body, renderer.format)?.into())
     })
 }

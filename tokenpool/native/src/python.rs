@@ -6,6 +6,8 @@ use std::fmt::Write;
 use minijinja::value::ValueKind;
 use minijinja::{Error, ErrorKind, State, Value};
 
+use crate::{Kind, Outcome};
+
 const MAX_DEPTH: usize = 400;
 /// Fuel pays for this many bytes a unit.
 pub const BYTES_PER_FUEL: usize = 64;
@@ -24,6 +26,15 @@ pub fn str<'v>(state: &State, value: &'v Value) -> Result<Cow<'v, str>, Error> {
         None if value.is_undefined() => Ok(Cow::Borrowed("")),
         None => Style::REPR.print(state, value).map(Cow::Owned),
     }
+}
+
+/// Python's `json.dumps` with `ensure_ascii=False`, for a part of a request.
+pub fn dumps(value: &Value) -> Outcome<String> {
+    let style = Style {
+        json: true,
+        ..Style::REPR
+    };
+    (style.print_paying(None, value)).map_err(|cause| Kind::Template.with(cause))
 }
 
 /// How containers and scalars are written.
@@ -47,6 +58,10 @@ impl Style<'_> {
     };
 
     pub fn print(&self, state: &State, value: &Value) -> Result<String, Error> {
+        self.print_paying(Some(state), value)
+    }
+
+    fn print_paying(&self, state: Option<&State>, value: &Value) -> Result<String, Error> {
         let mut printer = Printer {
             style: self,
             state,
@@ -60,7 +75,8 @@ impl Style<'_> {
 
 struct Printer<'a, 'template, 'env> {
     style: &'a Style<'a>,
-    state: &'a State<'template, 'env>,
+    /// The template that pays in fuel, if it is one that prints.
+    state: Option<&'a State<'template, 'env>>,
     out: String,
     /// The bytes of `out` that fuel has been taken for.
     paid: usize,
@@ -70,7 +86,7 @@ impl Printer<'_, '_, '_> {
     fn pay(&mut self) -> Result<(), Error> {
         let fuel = (self.out.len() - self.paid) / BYTES_PER_FUEL;
         self.paid += fuel * BYTES_PER_FUEL;
-        self.state.consume_fuel(1 + fuel as u64)
+        (self.state).map_or(Ok(()), |state| state.consume_fuel(1 + fuel as u64))
     }
 
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {

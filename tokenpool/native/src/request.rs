@@ -2,11 +2,12 @@
 
 use minijinja::Value;
 
+use crate::builtin::{self, Format};
 use crate::data::{Dict, List};
 use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
 use crate::python::is_space;
-use crate::template::Template;
-use crate::{json, Kind, Outcome};
+use crate::template::{output_limit, Template};
+use crate::{deepseek_v4, json, Kind, Outcome};
 
 /// What transformers appends to a message that is to be continued, to find its end.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -24,7 +25,7 @@ pub struct Prompt {
 }
 
 impl Prompt {
-    fn new(request: &Dict, add_special_tokens: bool) -> Prompt {
+    pub fn new(request: &Dict, add_special_tokens: bool) -> Prompt {
         let keep = request
             .get("truncate_prompt_tokens")
             .and_then(Value::as_i64);
@@ -44,6 +45,17 @@ impl Prompt {
         }
     }
 
+    /// Ends the one prompt of a chat, which is exact up to its first media.
+    pub fn finish_chat(mut self, media: usize) -> Prompt {
+        if media > 0 {
+            self.media = media;
+            self.exact_bytes = Some(self.text.find(MEDIA_MARK).unwrap_or(0));
+            self.text = self.text.replacen(MEDIA_MARK, "", 1);
+        }
+        self.ends.push(self.text.len());
+        self
+    }
+
     fn push_ids(&mut self, ids: &[Value]) -> Outcome<()> {
         for id in ids {
             let id = id.as_i64().and_then(|id| u32::try_from(id).ok());
@@ -56,7 +68,7 @@ impl Prompt {
     }
 }
 
-fn flag(request: &Dict, key: &str, default: bool) -> bool {
+pub fn flag(request: &Dict, key: &str, default: bool) -> bool {
     request.get(key).map_or(default, Value::is_true)
 }
 
@@ -66,7 +78,7 @@ fn parse(body: &[u8]) -> Outcome<Value> {
     json::parse(body.strip_prefix('\u{feff}').unwrap_or(body))
 }
 
-pub fn completion(body: &[u8]) -> Outcome<Prompt> {
+pub fn completion(body: &[u8], format: Option<Format>) -> Outcome<Prompt> {
     let request = parse(body)?;
     let request = object(&request, "the body")?;
     if request.get("prompt_embeds").is_some() {
@@ -78,6 +90,10 @@ pub fn completion(body: &[u8]) -> Outcome<Prompt> {
         Some(_) => std::slice::from_ref(given),
         None => array(given, "a prompt that is no string")?,
     };
+    let suffix = (request.text("suffix")).filter(|_| format == Some(Format::DeepSeekV4));
+    if suffix.is_some_and(|suffix| suffix.len() * batch.len() > output_limit(body.len())) {
+        return Err(Kind::Unsupported.with("the suffix is too long for this many prompts"));
+    }
     let mut prompt = Prompt::new(request, true);
     match batch.first() {
         None => return Err(Kind::BadRequest.with("prompt is empty")),
@@ -85,7 +101,11 @@ pub fn completion(body: &[u8]) -> Outcome<Prompt> {
         Some(first) if first.as_str().is_some() => {
             for text in batch {
                 let mixed = || Kind::BadRequest.with("prompt mixes text with other values");
-                prompt.text.push_str(text.as_str().ok_or_else(mixed)?);
+                let text = text.as_str().ok_or_else(mixed)?;
+                match suffix {
+                    Some(suffix) => deepseek_v4::write_fill_in(&mut prompt.text, text, suffix),
+                    None => prompt.text.push_str(text),
+                }
                 prompt.ends.push(prompt.text.len());
             }
         }
@@ -103,6 +123,7 @@ pub fn completion(body: &[u8]) -> Outcome<Prompt> {
 
 /// A model's chat templates, with the settings of the engine that bear on them.
 pub struct Renderer {
+    pub format: Option<Format>,
     default: Option<Template>,
     tool_use: Option<Template>,
     /// Special tokens and the engine's default template arguments.
@@ -122,6 +143,7 @@ impl Renderer {
                 .map_err(|cause| Kind::Template.with(cause))
         };
         Ok(Renderer {
+            format: settings.text("format").map(Format::named).transpose()?,
             default: compile("template")?,
             tool_use: compile("tool_template")?,
             variables: settings
@@ -142,6 +164,9 @@ impl Renderer {
             return Err(Kind::Unsupported.with("the request brings its own chat_template"));
         }
         let mut variables = self.variables(request)?;
+        if let Some(format) = self.format {
+            return format.render(request, &variables);
+        }
         let template = (self.tool_use.as_ref())
             .filter(|_| variables.get("tools").is_some())
             .or(self.default.as_ref())
@@ -165,20 +190,11 @@ impl Renderer {
         if continues {
             cut_at_mark(&mut prompt.text)?;
         }
-        if conversation.media > 0 {
-            prompt.media = conversation.media;
-            prompt.exact_bytes = Some(prompt.text.find(MEDIA_MARK).unwrap_or(0));
-            prompt.text = prompt.text.replacen(MEDIA_MARK, "", 1);
-        }
-        prompt.ends.push(prompt.text.len());
-        Ok(prompt)
+        Ok(prompt.finish_chat(conversation.media))
     }
 
     fn conversation(&self, request: &Dict, template: &Template) -> Outcome<Conversation> {
-        let given = match request.get("messages") {
-            Some(messages) if messages.is_true() => array(messages, "messages")?,
-            _ => return Err(Kind::BadRequest.with("messages is missing or empty")),
-        };
+        let given = builtin::messages(request)?;
         let as_parts = self.content_as_parts.unwrap_or(template.loops_over_content);
         let mut conversation = Conversation::default();
         for message in given {

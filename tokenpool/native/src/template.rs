@@ -28,6 +28,11 @@ const OUTPUT_PER_BODY_BYTE: usize = 16;
 
 static ENVIRONMENT: LazyLock<Environment> = LazyLock::new(filters::environment);
 
+/// The longest prompt that a request may be rendered into.
+pub fn output_limit(body_bytes: usize) -> usize {
+    BASE_OUTPUT_BYTES + OUTPUT_PER_BODY_BYTE * body_bytes
+}
+
 pub struct Template {
     /// Borrows from `source`, so it is declared, and dropped, first.
     instructions: Instructions<'static>,
@@ -72,7 +77,7 @@ impl Template {
             &mut machinery::make_string_output(&mut text),
             AutoEscape::None,
         )?;
-        if text.len() > BASE_OUTPUT_BYTES + OUTPUT_PER_BODY_BYTE * body_bytes {
+        if text.len() > output_limit(body_bytes) {
             return Err(invalid("the output is too long"));
         }
         Ok(text)

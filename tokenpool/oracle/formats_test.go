@@ -1,0 +1,132 @@
+//go:build real
+
+package oracle
+
+import (
+	"encoding/json"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"warmpath/tokenpool"
+)
+
+var deepSeekTokenizer = flag.String("deepseek-tokenizer", "", "a tokenizer.json of DeepSeek's, to use instead of the demo's")
+
+func writeFiles(t *testing.T, dir string, files map[string]string) string {
+	t.Helper()
+	for name, content := range files {
+		check(t, os.WriteFile(filepath.Join(dir, name), []byte(content), 0o644))
+	}
+	return dir
+}
+
+func readFile(t *testing.T, path ...string) string {
+	t.Helper()
+	content, err := os.ReadFile(filepath.Join(path...))
+	check(t, err)
+	return string(content)
+}
+
+// requireIdentical fails unless every body that vLLM renders, and that is most, has the same prompt and ids here.
+func (e *engine) requireIdentical(t *testing.T, format, folder string, kind tokenpool.Kind, bodies []string) {
+	t.Helper()
+	check(t, e.in.Encode(map[string]any{"format": format, "folder": folder, "bodies": bodies}))
+	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: folder})
+	check(t, err)
+	defer encoder.Close()
+	var answers []answer
+	check(t, e.out.Decode(&answers))
+
+	var s score
+	refusals := map[string]int{}
+	for i, want := range answers {
+		var got answer
+		prompts, err := encoder.Render(kind, []byte(bodies[i]))
+		if err == nil {
+			got.Prompt = prompts[0]
+			got.IDs, err = encoder.Encode(kind, []byte(bodies[i]))
+		}
+		if err != nil {
+			got.Error = err.Error()
+		}
+		switch {
+		case want.Error != "":
+			s.refused++
+			refusals[fmt.Sprintf("%.50s", want.Error)]++
+		case got.Error == "" && got.Prompt == want.Prompt && slices.Equal(got.IDs, want.IDs):
+			s.identical++
+		default:
+			s.different++
+			if s.different <= 3 {
+				t.Errorf("%s, request %d: %s", format, i, difference(got, want))
+			}
+		}
+	}
+	t.Logf("%s: identical %d, different %d, refused by vLLM %d %v", format, s.identical, s.different, s.refused, refusals)
+	if s.identical < len(bodies)/2 {
+		t.Errorf("%s: too few were compared", format)
+	}
+}
+
+// unusualRequest has what the formats treat specially and ordinary conversations lack: roles in
+// any order, results out of the order of their calls, a developer's own tools, and tasks.
+func (g generator) unusualRequest() string {
+	var messages []string
+	for range 1 + g.IntN(5) {
+		switch g.IntN(8) {
+		case 0, 1:
+			round := g.toolRound()
+			slices.Reverse(round[1:])
+			messages = append(messages, round...)
+		case 2:
+			messages = append(messages, g.object(`"role":"developer"`, member("content", g.content()), g.sometimes(2, "tools", array(g.some(1, 2, g.tool)))))
+		case 3:
+			messages = append(messages, g.object(`"role":"user"`, member("content", g.content()), g.sometimes(2, "task", g.pick(`"action"`, `"title"`, `"read_url"`))))
+		default:
+			messages = append(messages, g.message(g.pick("user", "user", "user", "assistant", "assistant", "system", "system", "latest_reminder")))
+		}
+	}
+	kwargs := g.object(g.sometimes(2, "thinking", g.pick("true", "false", "null")), g.sometimes(3, "drop_thinking", g.pick("true", "false")),
+		g.sometimes(4, "reasoning_effort", g.pick(`"max"`, `"low"`, "3")))
+	return g.object(`"model":"m"`, member("messages", array(messages)), g.sometimes(3, "tools", array(g.some(1, 2, g.tool))),
+		member("chat_template_kwargs", kwargs), g.sometimes(8, "add_generation_prompt", "false"),
+		g.sometimes(4, "reasoning_effort", g.pick(`"low"`, `"medium"`, `"medium"`, `"high"`, `"minimal"`, `"xhigh"`, `"max"`)))
+}
+
+// formatRequests returns the seeded conversations, and as many unusual ones.
+func formatRequests() []string {
+	g := generator{rand.New(rand.NewPCG(*seed, 1))}
+	return append(requests(*seed, 3**count), g.some(3**count, 3**count, g.unusualRequest)...)
+}
+
+// deepSeekFolder returns a model with no template. Unless a flag names another, its tokenizer is
+// the demo's with DeepSeek's marks added.
+func deepSeekFolder(t *testing.T, architecture string) string {
+	marks := map[int]any{}
+	for i, mark := range strings.Fields("<｜begin▁of▁sentence｜> <｜end▁of▁sentence｜> <｜User｜> <｜Assistant｜> ｜DSML｜ <think> </think>") {
+		marks[1594+i] = map[string]any{"content": mark, "special": i < 2, "normalized": i >= 2}
+	}
+	config, err := json.Marshal(map[string]any{"added_tokens_decoder": marks})
+	check(t, err)
+	files := map[string]string{"tokenizer_config.json": string(config), "config.json": `{"architectures":[` + quote(architecture) + `]}`}
+	if *deepSeekTokenizer != "" {
+		files["tokenizer.json"], files["tokenizer_config.json"] = readFile(t, *deepSeekTokenizer), "{}"
+	}
+	dir := demoFolder(t)
+	check(t, os.Remove(filepath.Join(dir, "chat_template.jinja")))
+	return writeFiles(t, dir, files)
+}
+
+func TestFormats(t *testing.T) {
+	engine := startScript(t, "formats.py")
+	t.Run("DeepSeek", func(t *testing.T) {
+		engine.requireIdentical(t, "deepseek_v32", deepSeekFolder(t, "DeepseekV32ForCausalLM"), tokenpool.Chat, formatRequests())
+		engine.requireIdentical(t, "deepseek_v4", deepSeekFolder(t, "DeepseekV4ForCausalLM"), tokenpool.Chat, formatRequests())
+	})
+}
