@@ -70,7 +70,16 @@ func eventCases() []eventCase {
 	cpu, digests := fields{"medium": "CPU"}, [][]byte{bytes.Repeat([]byte{1}, 32), bytes.Repeat([]byte{2}, 32)}
 	group := func(index int, kind string) fields { return fields{"group_idx": index, "kv_cache_spec_kind": kind} }
 	mamba := stored(1, 3, fields{"group_idx": 0, "kv_cache_spec_kind": "mamba", "block_hashes": []int{102}})
+	full := group(1, "full_attention")
+	tail := func(parent any) fields {
+		return fields{"type": tagStored, "block_hashes": []int{77}, "parent_block_hash": parent, "token_ids": ids(1, 1)[:16], "block_size": 16, "group_idx": 1}
+	}
+	nextBlock := stored(1, 1, fields{"parent_block_hash": 9, "group_idx": 0})
 	return []eventCase{
+		{name: "a hybrid model's tail", batches: one(stored(1, 2, full), tail(76), tail(101), removed(full, 77, 77)), gpu: 2, anyTier: 2},
+		{name: "a tail before any whole block", batches: one(tail(76), removed(full, 77), stored(1, 2, full)), gpu: 2, anyTier: 2},
+		{name: "a tail removed twice", batches: one(stored(1, 2, full), tail(76), removed(full, 77, 77)), gpu: 2, anyTier: 2, partial: true},
+		{name: "a whole block under an unknown parent", batches: one(stored(1, 2, group(0, "full_attention")), nextBlock), gpu: 2, anyTier: 2, partial: true},
 		{name: "a batch as a map", batches: [][]byte{encode(fields{"ts": 1, "events": []any{stored(1, 2, nil)}, "new": fields{}})}, gpu: 2, anyTier: 2},
 		{name: "unknown tags and keys", batches: one([]any{"Snapshot", "x", 1}, stored(1, 2, fields{"new": []any{fields{"a": 1.5}}}), fields{"type": "Other"}), gpu: 2, anyTier: 2},
 		{name: "extra positions", batches: one([]any{tagStored, []int{1}, nil, ids(1, 1), 64, nil, "GPU", nil, nil, 0, "mla_attention", nil, "LOCAL", 7}), gpu: 1, anyTier: 1},

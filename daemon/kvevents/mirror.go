@@ -5,6 +5,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/go-zeromq/zmq4"
@@ -35,6 +36,7 @@ type mirror struct {
 	// Hybrid models cache each block once for each group of layers. One group stands for all.
 	group         int64
 	groupWindowed bool
+	tails         tails
 
 	warned time.Time
 }
@@ -54,14 +56,14 @@ func (m *mirror) warn(message string, cause error) {
 func (m *mirror) forget(from uint64) {
 	m.Index.Clear()
 	m.Index.Follow(from == 0)
-	m.next, m.following = from, true
+	m.next, m.following, m.tails.skipped = from, true, nil
 }
 
 func (m *mirror) restarted() {
 	m.count(`resets_total{reason="restart"}`)
 	m.Logger.Info("the engine's events began again; its cache is forgotten")
 	m.OnCacheLost()
-	m.next, m.group, m.following = 0, noGroup, false
+	m.next, m.group, m.tails, m.following = 0, noGroup, tails{}, false
 }
 
 var errOtherProcess = errors.New("the publisher is another process")
@@ -163,12 +165,13 @@ func (m *mirror) advance(msg message, fresh bool) {
 
 func (m *mirror) apply(events []event, fresh bool) {
 	for i := range events {
+		m.tails.hybrid = m.tails.hybrid || events[i].group > 0
 		// The first group that keeps whole prefixes is followed, and failing that the first of any kind.
 		if e := &events[i]; e.tag == tagStored && e.group != noGroup && !e.foreign && (m.group == noGroup || m.groupWindowed && !e.windowed && e.group != m.group) {
 			if m.group != noGroup {
 				m.Index.Clear()
 			}
-			m.group, m.groupWindowed = e.group, e.windowed
+			m.group, m.groupWindowed, m.tails.blockSize = e.group, e.windowed, 0
 		}
 	}
 	for i := range events {
@@ -180,9 +183,15 @@ func (m *mirror) apply(events []event, fresh bool) {
 			}
 			m.Index.Clear()
 			m.Index.Follow(true)
+			m.tails.skipped = nil
 		case e.foreign || e.group != noGroup && e.group != m.group:
 		case e.tag == tagRemoved:
+			if e.Tier == prefix.TierGPU {
+				e.Hashes = slices.DeleteFunc(e.Hashes, m.tails.removed)
+			}
 			m.Index.Remove(e.Hashes, e.Tier)
+		case m.tails.isShort(e) || m.tails.isOrphan(e, m.Index):
+			m.tails.skip(e.Hashes[0])
 		default:
 			m.store(e)
 		}

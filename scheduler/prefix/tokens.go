@@ -8,21 +8,6 @@ import (
 	"sync/atomic"
 )
 
-// A Tier is where an engine keeps a block.
-type Tier uint8
-
-// The tiers. Every medium other than the GPU counts as TierOffload.
-const (
-	TierGPU Tier = iota
-	TierOffload
-)
-
-// These bound one TokenIndex, at about 100 MB, whatever its engine publishes.
-const (
-	maxEngineBlocks = 1 << 21
-	maxStrides      = maxSlots / 8
-)
-
 // Errors from Store. The blocks concerned are left out, and the index stops claiming to be complete.
 var (
 	ErrUnknownParent = errors.New("the blocks follow one that was never announced")
@@ -54,30 +39,21 @@ const (
 
 func (c Coverage) String() string { return [...]string{"none", "partial", "complete"}[c] }
 
-type engineBlock struct {
-	sum  uint64 // the token hash at the block's end
-	end  uint32 // tokens from the start of the prompt
-	refs [2]uint16
-}
-
-// tiers has one bit for each tier that holds the block.
-func (b engineBlock) tiers() uint64 {
-	return uint64(min(b.refs[TierGPU], 1)<<TierGPU | min(b.refs[TierOffload], 1)<<TierOffload)
-}
-
 // A TokenIndex mirrors one engine's cache from its KV events. The zero value is empty. Match and
 // Coverage are lock-free; the methods that feed it share a mutex.
 type TokenIndex struct {
-	// Written under mu. A slot's value is the tiers of the block in which its stride ends.
+	// Written under mu. A slot's value has a bit for each tier that holds the end of its stride.
 	table     atomic.Pointer[table]
 	coverage  atomic.Uint32
 	offloaded atomic.Bool
 
-	mu       sync.Mutex
-	blocks   map[uint64]engineBlock
-	strides  map[uint64][]uint64 // by engine block, the strides that end in it
-	nStrides int
-	removals int // since the last sign of a block that the index lacks
+	mu    sync.Mutex
+	tiers [2]tierBlocks
+	// Some stores never announce a removal, so the offload tier forgets its oldest blocks when it is full.
+	// From then on, a block that it lacks is no sign of a lost event.
+	offloadAges ageQueue
+	overflowed  bool
+	removals    int // from the GPU, since the last sign of a block that the index lacks
 }
 
 // Coverage reports how far the index can be trusted.
@@ -103,102 +79,182 @@ func (x *TokenIndex) Unfollow() { x.coverage.Store(uint32(CoverageNone)) }
 func (x *TokenIndex) Clear() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	x.blocks, x.strides, x.nStrides = nil, nil, 0
+	x.tiers, x.offloadAges, x.overflowed = [2]tierBlocks{}, ageQueue{}, false
 	x.table.Store(nil)
 	x.offloaded.Store(false)
 }
 
-// Blocks is the number of engine blocks listed.
+// Blocks is the number of engine blocks listed, in each tier that has them.
 func (x *TokenIndex) Blocks() int {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	return len(x.blocks)
+	return len(x.tiers[TierGPU].blocks) + len(x.tiers[TierOffload].blocks)
+}
+
+// Has reports whether any tier lists the block.
+func (x *TokenIndex) Has(name uint64) bool {
+	x.mu.Lock()
+	defer x.mu.Unlock()
+	_, ok := x.find(name, TierGPU)
+	return ok
+}
+
+// find looks for a block in one tier, and then in the other.
+func (x *TokenIndex) find(name uint64, first Tier) (engineBlock, bool) {
+	block, ok := x.tiers[first].blocks[name]
+	if !ok {
+		block, ok = x.tiers[first.other()].blocks[name]
+	}
+	return block, ok
 }
 
 // Store lists blocks. A block stored twice in a tier must be removed twice.
 func (x *TokenIndex) Store(s Stored) error {
 	x.mu.Lock()
 	defer x.mu.Unlock()
-	err := x.store(s)
-	if err != nil {
-		x.missedBlock()
-	}
-	return err
-}
-
-func (x *TokenIndex) store(s Stored) error {
 	s.Tier = min(s.Tier, TierOffload)
 	if s.Tier == TierOffload {
 		x.offloaded.Store(true)
 	}
+	store := x.storeTokens
 	if len(s.Tokens) == 0 {
-		for _, name := range s.Hashes {
-			block, ok := x.blocks[name]
-			if !ok {
-				return ErrUnknownParent
-			}
-			x.addReference(name, block, s.Tier)
-		}
-		return nil
+		store = x.storeCopies
 	}
+	err := store(s)
+	if err != nil {
+		x.missedBlock(s.Tier)
+	}
+	return err
+}
+
+func (x *TokenIndex) storeCopies(s Stored) error {
+	for _, name := range s.Hashes {
+		block, ok := x.find(name, s.Tier)
+		if !ok {
+			return ErrUnknownParent
+		}
+		if err := x.addReference(name, block, x.tiers[s.Tier.other()].strides[name], s.Tier); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (x *TokenIndex) storeTokens(s Stored) error {
 	if s.BlockSize <= 0 || len(s.Tokens)%s.BlockSize != 0 || len(s.Tokens)/s.BlockSize != len(s.Hashes) {
 		return fmt.Errorf("%d tokens do not fill %d blocks of %d", len(s.Tokens), len(s.Hashes), s.BlockSize)
 	}
 	parent := engineBlock{sum: tokenRoot(s.Adapter, s.Salt)}
 	if s.HasParent {
 		var ok bool
-		if parent, ok = x.blocks[s.Parent]; !ok {
+		parent, ok = x.find(s.Parent, s.Tier)
+		if !ok {
 			return ErrUnknownParent
 		}
+		if _, offloaded := x.tiers[TierOffload].blocks[s.Parent]; offloaded {
+			// The end of a shared prefix is announced once, and must stay known for all that follows it.
+			x.offloadAges.touch(s.Parent)
+		}
 	}
-	if x.blocks == nil {
-		x.blocks, x.strides = map[uint64]engineBlock{}, map[uint64][]uint64{}
-		x.table.Store(newTable(minSlots))
-	}
+	own, gpu := &x.tiers[s.Tier], &x.tiers[TierGPU]
 	for i, name := range s.Hashes {
-		block, known := x.blocks[name]
+		var strides []uint64
+		block, known := own.blocks[name]
 		if !known {
-			if len(x.blocks) >= maxEngineBlocks || x.nStrides+s.BlockSize/StrideTokens >= maxStrides {
-				return ErrIndexFull
-			}
 			if i < len(s.Media) {
 				parent.sum += s.Media[i]
 			}
-			block = x.extend(parent, name, s.Tokens[i*s.BlockSize:][:s.BlockSize])
+			block, strides = extend(parent, s.Tokens[i*s.BlockSize:][:s.BlockSize])
+			// A store's events may leave out the adapter, the salt and the media, which the GPU's have.
+			if twin, ok := gpu.blocks[name]; ok && twin.sum != block.sum {
+				block, strides = twin, gpu.strides[name]
+			}
 		}
-		x.addReference(name, block, s.Tier)
+		if err := x.addReference(name, block, strides, s.Tier); err != nil {
+			return err
+		}
 		parent = block
 	}
 	return nil
 }
 
-// extend hashes a new block's tokens, and notes the strides that end in it.
-func (x *TokenIndex) extend(parent engineBlock, name uint64, ids []uint32) engineBlock {
-	block := engineBlock{sum: parent.sum, end: parent.end}
-	var strides []uint64
+// extend hashes a new block's tokens, and lists the strides that end in it.
+func extend(parent engineBlock, ids []uint32) (block engineBlock, strides []uint64) {
+	block = engineBlock{sum: parent.sum, end: parent.end}
 	for _, id := range ids {
 		block.sum = addToken(block.sum, int(block.end), id)
-		if block.end++; block.end%StrideTokens == 0 {
+		block.end++
+		if block.end%StrideTokens == 0 {
 			block.sum = endStride(block.sum)
 			strides = append(strides, block.sum)
 		}
 	}
-	if len(strides) > 0 {
-		x.strides[name] = strides
-		x.nStrides += len(strides)
-		x.makeRoom()
-	}
-	return block
+	return block, strides
 }
 
-// makeRoom keeps the table at most an eighth full, where one bucket in a million overflows.
-func (x *TokenIndex) makeRoom() {
-	if old := x.table.Load(); tableSlots(8*x.nStrides) > old.slots() {
-		grown := newTable(8 * x.nStrides)
+// addReference counts a block once more in a tier. block and strides matter only if it is new there.
+func (x *TokenIndex) addReference(name uint64, block engineBlock, strides []uint64, tier Tier) error {
+	own := &x.tiers[tier]
+	if known, ok := own.blocks[name]; ok {
+		known.refs = min(known.refs, math.MaxUint16-1) + 1
+		own.blocks[name] = known
+	} else {
+		if !x.makeRoom(len(strides), tier) {
+			return ErrIndexFull
+		}
+		block.refs = 1
+		own.add(name, block, strides)
+		x.growTable()
+		x.mark(strides, tier, true)
+	}
+	if tier == TierOffload {
+		x.offloadAges.touch(name)
+	}
+	return nil
+}
+
+// makeRoom reports whether a tier can take a block of so many strides.
+func (x *TokenIndex) makeRoom(strides int, tier Tier) bool {
+	if tier == TierGPU {
+		return x.tiers[tier].fits(strides, maxGPUBlocks)
+	}
+	for !x.tiers[tier].fits(strides, maxOffloadBlocks) {
+		name, ok := x.offloadAges.oldest()
+		if !ok {
+			return false
+		}
+		x.drop(name, tier)
+		x.overflowed = true
+	}
+	return true
+}
+
+// growTable keeps the table at most an eighth full, where one bucket in a million overflows. With both
+// tiers at their bounds it is a quarter full.
+func (x *TokenIndex) growTable() {
+	old, wanted := x.table.Load(), 8*(x.tiers[TierGPU].nStrides+x.tiers[TierOffload].nStrides)
+	if old != nil && tableSlots(wanted) <= old.slots() {
+		return
+	}
+	grown := newTable(wanted)
+	if old != nil {
 		for word := range old.words {
 			setTiers(grown, word, word&valueMask)
 		}
-		x.table.Store(grown)
+	}
+	x.table.Store(grown)
+}
+
+// mark records whether a tier holds these strides.
+func (x *TokenIndex) mark(strides []uint64, tier Tier, held bool) {
+	t := x.table.Load()
+	for _, hash := range strides {
+		_, word := t.find(hash)
+		tiers := word & valueMask &^ (1 << tier)
+		if held {
+			tiers |= 1 << tier
+		}
+		setTiers(t, hash, tiers)
 	}
 }
 
@@ -218,25 +274,11 @@ func setTiers(t *table, hash, tiers uint64) {
 	slot.Store(hash&^valueMask | tiers)
 }
 
-func (x *TokenIndex) addReference(name uint64, block engineBlock, tier Tier) {
-	if block.refs[tier] < math.MaxUint16 {
-		block.refs[tier]++
+func (x *TokenIndex) drop(name uint64, tier Tier) {
+	x.mark(x.tiers[tier].remove(name), tier, false)
+	if tier == TierOffload {
+		x.offloadAges.remove(name)
 	}
-	x.update(name, block)
-}
-
-func (x *TokenIndex) update(name uint64, block engineBlock) {
-	strides := x.strides[name]
-	for _, hash := range strides {
-		setTiers(x.table.Load(), hash, block.tiers())
-	}
-	if block.tiers() != 0 {
-		x.blocks[name] = block
-		return
-	}
-	x.nStrides -= len(strides)
-	delete(x.blocks, name)
-	delete(x.strides, name)
 }
 
 // Remove drops one reference to each block in a tier.
@@ -245,21 +287,30 @@ func (x *TokenIndex) Remove(hashes []uint64, tier Tier) {
 	defer x.mu.Unlock()
 	tier = min(tier, TierOffload)
 	for _, name := range hashes {
-		block := x.blocks[name]
-		if block.refs[tier] == 0 {
-			x.missedBlock()
+		block := x.tiers[tier].blocks[name]
+		switch block.refs {
+		case 0:
+			x.missedBlock(tier)
 			continue
+		case 1:
+			x.drop(name, tier)
+		default:
+			block.refs--
+			x.tiers[tier].blocks[name] = block
 		}
-		block.refs[tier]--
-		x.update(name, block)
-		x.removals++
+		if tier == TierGPU {
+			x.removals++
+		}
 	}
-	if x.removals > len(x.blocks) {
+	if x.removals > len(x.tiers[TierGPU].blocks) {
 		x.coverage.CompareAndSwap(uint32(CoveragePartial), uint32(CoverageComplete))
 	}
 }
 
-func (x *TokenIndex) missedBlock() {
+func (x *TokenIndex) missedBlock(tier Tier) {
+	if tier == TierOffload && x.overflowed {
+		return
+	}
 	x.removals = 0
 	x.coverage.CompareAndSwap(uint32(CoverageComplete), uint32(CoveragePartial))
 }

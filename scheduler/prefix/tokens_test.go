@@ -52,7 +52,7 @@ func TestAnyBlockSizeGivesTheSameMatch(t *testing.T) {
 		prompt[701]--
 		x.Remove(names(head, blocks-head), TierGPU)
 		wantMatch(t, &x, prompt, "", "", head*size, head*size)
-		if x.Remove(names(0, head), TierGPU); x.Blocks() != 0 || x.nStrides != 0 || len(x.strides) != 0 {
+		if x.Remove(names(0, head), TierGPU); x.Blocks() != 0 || x.tiers[TierGPU].nStrides != 0 || len(x.tiers[TierGPU].strides) != 0 {
 			t.Errorf("block size %d: entries outlive their blocks", size)
 		}
 	}
@@ -85,6 +85,64 @@ func TestTiersAndRepeatsAreCountedApart(t *testing.T) {
 	wantMatch(t, &x, prompt, "", "", 192, 192)
 	x.Clear()
 	wantMatch(t, &x, prompt, "", "", 0, 0)
+}
+
+func TestTiersMayCutAPromptDifferently(t *testing.T) {
+	// A store may name a chunk as the GPU names its last block, or otherwise.
+	for _, chunks := range [][]uint64{{15, 31}, {100, 101}} {
+		var x TokenIndex
+		prompt := ids(1, 512)
+		mustStore(t, &x, Stored{Hashes: names(0, 32), Tokens: prompt, BlockSize: 16})
+		mustStore(t, &x, Stored{Hashes: chunks, Tokens: prompt, BlockSize: 256, Tier: TierOffload})
+		wantMatch(t, &x, prompt, "", "", 512, 512)
+		x.Remove(names(0, 32), TierGPU)
+		wantMatch(t, &x, prompt, "", "", 0, 512)
+	}
+}
+
+func TestOffloadedBlocksKeepTheAdapterThatTheGPUNamed(t *testing.T) {
+	var x TokenIndex
+	prompt := ids(1, 640)
+	mustStore(t, &x, Stored{Hashes: names(0, 10), Tokens: prompt, BlockSize: 64, Adapter: "sql"})
+	mustStore(t, &x, Stored{Hashes: names(0, 10), Tokens: prompt, BlockSize: 64, Tier: TierOffload})
+	x.Remove(names(0, 10), TierGPU)
+	wantMatch(t, &x, prompt, "sql", "", 0, 640)
+	wantMatch(t, &x, prompt, "", "", 0, 0)
+}
+
+func TestOffloadTierForgetsItsOldestAndLeavesTheGPUAlone(t *testing.T) {
+	const tokens = 64 * StrideTokens
+	var x TokenIndex
+	x.Follow(true)
+	offload := func(seed int) {
+		mustStore(t, &x, Stored{Hashes: names(seed, 1), Tokens: ids(seed, tokens), BlockSize: tokens, Tier: TierOffload})
+	}
+	mustStore(t, &x, Stored{Hashes: names(1, 1), Tokens: ids(1, tokens), BlockSize: tokens})
+	for _, seed := range []int{1, 2, 3, 2} {
+		offload(seed)
+	}
+	// This stands for the 33 million tokens that fill the tier.
+	x.tiers[TierOffload].nStrides = maxStrides
+	offload(4)
+	offload(5)
+	mustStore(t, &x, Stored{Hashes: names(6, 1), Tokens: ids(6, tokens), BlockSize: tokens})
+	for seed, want := range map[int][2]int{1: {tokens, tokens}, 2: {0, tokens}, 3: {0, 0}, 4: {0, tokens}, 5: {0, tokens}, 6: {tokens, tokens}} {
+		wantMatch(t, &x, ids(seed, tokens), "", "", want[0], want[1])
+	}
+	x.Remove(names(3, 1), TierOffload)
+	if x.Coverage() != CoverageComplete {
+		t.Error("the removal of a forgotten block was taken for a lost event")
+	}
+}
+
+func TestAgeQueueStaysSmall(t *testing.T) {
+	var q ageQueue
+	for i := range uint64(1000) {
+		q.touch(i % 10)
+	}
+	if name, _ := q.oldest(); name != 0 || cap(q.entries) > 64 {
+		t.Errorf("the oldest is %d, with room for %d entries", name, cap(q.entries))
+	}
 }
 
 func TestCoverageIsPartialUntilTheCacheTurnsOver(t *testing.T) {
@@ -140,12 +198,17 @@ func FuzzFeed(f *testing.F) {
 			tokens := ids(int(kind), max(size*len(hashes), 0)+int(kind>>7))
 			_ = x.Store(Stored{Hashes: hashes, Parent: uint64(script[4]), HasParent: kind&2 != 0, Tokens: tokens, BlockSize: size, Tier: Tier(kind & 1)})
 		}
-		strides := 0
-		for name := range x.blocks {
-			strides += len(x.strides[name])
+		for _, tier := range x.tiers {
+			strides := 0
+			for name := range tier.blocks {
+				strides += len(tier.strides[name])
+			}
+			if strides != tier.nStrides {
+				t.Errorf("%d strides in blocks, and %d counted", strides, tier.nStrides)
+			}
 		}
-		if strides != x.nStrides {
-			t.Errorf("%d strides in blocks, and %d counted", strides, x.nStrides)
+		if aged, offloaded := len(x.offloadAges.latest), len(x.tiers[TierOffload].blocks); aged != offloaded {
+			t.Errorf("%d blocks are offloaded, and %d have an age", offloaded, aged)
 		}
 	})
 }
