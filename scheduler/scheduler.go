@@ -49,6 +49,7 @@ func ParsePolicy(name string) (Policy, error) {
 var (
 	ErrNoEndpoint   = errors.New("no endpoint is open to new requests")
 	ErrRecalled     = errors.New("the fleet has changed while the request waited")
+	ErrNoRoom       = errors.New("the request would have had to wait")
 	ErrQueueFull    = admission.ErrQueueFull
 	ErrQueueTimeout = admission.ErrQueueTimeout
 	ErrOverloaded   = admission.ErrOverloaded
@@ -101,9 +102,11 @@ type Request struct {
 	PromptTokens    int           // exact or estimated; zero estimates from Chain
 	MaxOutputTokens int           // zero when unknown
 	Streamed        bool          // the caller will report the first token
-	// DecodeOnly marks the second leg of a split request. It is placed by decode load alone, goes
-	// ahead of all that wait, and does not count against a pool's limit.
+	// DecodeOnly marks the decode leg of a split request. It is placed by decode load alone, and does
+	// not count against a pool's limit.
 	DecodeOnly bool
+	// NoWait fails the request with ErrNoRoom rather than queue it.
+	NoWait bool
 	// Unlimited marks a request that runs no model. It is placed at once by load, takes no place under
 	// any limit and teaches nothing.
 	Unlimited bool
@@ -244,7 +247,10 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 	case tooLate:
 		defer p.free()
 		return nil, p.shed(now)
-	default:
-		return p, nil
 	}
+	if req.NoWait {
+		p.free()
+		return nil, ErrNoRoom
+	}
+	return p, nil
 }

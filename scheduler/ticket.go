@@ -26,7 +26,7 @@ func (a Affinity) String() string { return affinityNames[a] }
 
 // A Ticket holds one attempt's place on an endpoint. The caller owns it and must not copy it. Its
 // methods do nothing on the zero value, and may be called from any goroutine once Acquire has returned.
-// They take no lock: they only signal the queue. Only the first of Release, Fail and Abandon counts.
+// They take no lock: they only signal the queue. Only the first of Release, Fail, Abandon and Cancel counts.
 type Ticket struct {
 	Endpoint        *Endpoint
 	Index           int // of Endpoint in Request.Candidates
@@ -112,6 +112,9 @@ func (t *Ticket) Abandon() { t.end(abandoned) }
 // Fail is Release for an attempt that failed, with any status. The prompt is no longer believed cached
 // there, and the attempt stays in the endpoint's price for as long as a successful one would have.
 func (t *Ticket) Fail() { t.end(failed) }
+
+// Cancel is Release for an attempt that was never sent.
+func (t *Ticket) Cancel() { t.end(unsent) }
 
 func (t *Ticket) end(how ending) {
 	if t.lease.Release() == 0 || t.unlimited {

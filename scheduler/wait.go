@@ -130,12 +130,8 @@ func newWaiter(p *pick, now time.Duration) *waiter {
 	}
 	w.Value, w.Priority, w.Rank = w, p.req.Priority, p.arrived
 	w.Flow = admission.Flow{Tenant: p.req.Tenant, Pool: p.req.Pool, Model: p.req.Model}
-	switch {
-	case p.mayHold():
+	if p.mayHold() {
 		w.Rank += duration(ageingFactor * float64(p.promptTokens-p.bestTokens) * p.secondsPerToken)
-	case p.req.DecodeOnly:
-		w.Priority, w.Flow = admission.High, admission.Flow{Pool: p.req.Pool, Model: p.req.Model}
-		w.Rank -= p.settings.QueueTimeout
 	}
 	if p.patience.NewestFirst(now) {
 		w.Rank -= 2 * p.arrived
@@ -300,7 +296,7 @@ func (s *Scheduler) Recall(wanted func(*Request) bool) {
 	s.room.mu.Lock()
 	defer s.unlockRoom()
 	for entry := range s.room.queue.All {
-		if req := &entry.Value.pick.req; !req.DecodeOnly && wanted(req) {
+		if wanted(&entry.Value.pick.req) {
 			s.finish(entry.Value, ErrRecalled, s.clock.Now())
 		}
 	}

@@ -196,8 +196,9 @@ func TestQueueServesByPriorityAndTenant(t *testing.T) {
 		a1, a2, a3 := f.from("a", 0), f.from("a", 0), f.from("a", 0)
 		b1, b2 := f.from("b", 0), f.from("b", 0)
 		high := f.from("a", admission.High)
-		decode := f.submit(&Request{DecodeOnly: true, Candidates: f.endpoints})
-		order := []*attempt{decode, high, a1, b1, a2, b2, a3, low}
+		decode := f.submit(&Request{DecodeOnly: true, Priority: admission.Low, Tenant: "c", Candidates: f.endpoints})
+		f.want(ErrNoRoom, f.submit(&Request{NoWait: true, Candidates: f.endpoints}))
+		order := []*attempt{high, a1, b1, a2, b2, a3, decode, low}
 		for i, next := range order {
 			holder.Release()
 			f.want(nil, next)

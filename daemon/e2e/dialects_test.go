@@ -97,3 +97,27 @@ func TestAnyModelLetsUnknownNamesThrough(t *testing.T) {
 	wantFrom(t, d.Chat(forModel("late", hello)), resolver)
 	wantUntouched(t, plain)
 }
+
+func TestPrefillWaitsForDecodeRoom(t *testing.T) {
+	underBothProtocols(t, func(t *testing.T, protocol string) {
+		opts := engine.Options{Link: new(engine.Link), Role: engine.Prefill}
+		if protocol == "sglang" {
+			opts.Flavor = engine.SGLang
+		}
+		prefill := startEngine(t, opts)
+		opts.Role = engine.Decode
+		decode := startEngine(t, opts)
+		d := front(t, fmt.Sprintf("endpoints: [{url: %s, role: prefill}, {url: %s, role: decode, max_requests: 1}]", prefill.URL, decode.URL))
+		finish := holdStream(t, d, decode, "")
+		second := begin(t, d, chatPath, hello.JSON())
+		eventually(t, "the second request to wait", func() bool { return d.Status().Queued == 1 })
+		waitLoad(t, d, prefill.URL, 0)
+		if n := prefill.Count(); n != 1 {
+			t.Errorf("%d requests were prefilled while the decode engine had room for one", n)
+		}
+		finish()
+		if wantReply(t, second.wait(), hello); !decode.Last().Transferred {
+			t.Error("the request that waited was not split")
+		}
+	})
+}

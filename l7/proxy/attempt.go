@@ -69,27 +69,48 @@ func errFailed(o router.Outcome) *openai.Error {
 // failure nor an error if the client has had its answer.
 func (x *exchange) attempt(ctx context.Context) (failure, *openai.Error) {
 	l := &x.first
-	if err := x.reserve(ctx, l, router.RoleBoth); err != nil {
+	decode, err := x.reserve(ctx, l)
+	if err != nil {
 		return failure{}, err
 	}
 	defer l.cancel()
-	if l.Splits() {
-		return x.split(ctx, l)
+	x.countCopies(0)
+	if decode != nil {
+		defer decode.cancel()
+		return x.split(ctx, l, decode)
 	}
 	return x.complete(l, x.plan.Body), nil
 }
 
-func (x *exchange) reserve(ctx context.Context, l *leg, role router.Role) *openai.Error {
+// reserve takes the attempt's lease, and returns a decode leg too if that lease only prefills.
+func (x *exchange) reserve(ctx context.Context, l *leg) (decode *leg, err *openai.Error) {
 	x.countCopies(0)
-	if err := x.plan.Reserve(ctx, role, &l.Lease); err != nil {
-		return err
+	for {
+		if err := x.plan.Reserve(ctx, router.RoleBoth, &l.Lease); err != nil {
+			return nil, err
+		}
+		if !l.Splits() {
+			x.prepareCall(ctx, l)
+			return nil, nil
+		}
+		decode = new(leg)
+		paired, err := x.plan.Pair(ctx, &l.Lease, &decode.Lease)
+		if err != nil {
+			return nil, err
+		}
+		if paired {
+			x.prepareCall(ctx, l)
+			x.prepareCall(ctx, decode)
+			return decode, nil
+		}
 	}
-	x.countCopies(0)
+}
+
+func (x *exchange) prepareCall(ctx context.Context, l *leg) {
 	l.call = call{
 		engines: x.proxy.opts.Engines, ctx: ctx, client: x.conn, head: l.head[:0],
 		member: l.Member(), timeouts: &x.access.Settings().Timeouts, waiter: &l.Lease,
 	}
-	return nil
 }
 
 // countCopies accounts for a rewritten body, and for so many bytes of further copies.

@@ -16,43 +16,33 @@ import (
 // maxRooms bounds the prompts of a SGLang batch, each of which adds a room to the body.
 const maxRooms = 16384
 
-// split runs an attempt whose lease is on a prefill endpoint. That leg was placed by affinity;
-// the decode leg is placed by load, and answers the client.
-func (x *exchange) split(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+// split runs an attempt on two endpoints. The prefill leg was placed by affinity; the decode leg was
+// placed by load, and answers the client.
+func (x *exchange) split(ctx context.Context, prefill, decode *leg) (failure, *openai.Error) {
 	if prefill.member.Protocol == router.ProtocolSGLang {
-		return x.splitAtOnce(ctx, prefill)
+		return x.splitAtOnce(ctx, prefill, decode)
 	}
-	return x.splitInTurn(ctx, prefill)
+	return x.splitInTurn(prefill, decode), nil
 }
 
 // splitInTurn is vLLM's sequence: the prefill's answer says where the decode finds the KV cache.
-func (x *exchange) splitInTurn(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+func (x *exchange) splitInTurn(prefill, decode *leg) failure {
 	body := dialect.NIXLPrefillBody(x.plan.Route, x.plan.Body)
 	x.countCopies(len(body))
 	prefill.head = x.appendRequestHead(prefill.head, prefill.member, len(body), true)
 	answer, ok := prefill.prefill(x.plan.Route, body)
 	if !ok {
-		return x.prefillFailed(prefill, answer), nil
+		return x.prefillFailed(prefill, answer)
 	}
-	decode := new(leg)
-	if err := x.reserve(ctx, decode, router.RoleDecode); err != nil {
-		return failure{}, err
-	}
-	defer decode.cancel()
-	return x.complete(decode, dialect.NIXLDecodeBody(x.plan.Body, answer.body)), nil
+	return x.complete(decode, dialect.NIXLDecodeBody(x.plan.Body, answer.body))
 }
 
 // splitAtOnce is SGLang's sequence: both engines get the request together, and meet in a room.
 // Each would wait for the other for minutes, so when one fails the other is cancelled.
-func (x *exchange) splitAtOnce(ctx context.Context, prefill *leg) (failure, *openai.Error) {
+func (x *exchange) splitAtOnce(ctx context.Context, prefill, decode *leg) (failure, *openai.Error) {
 	if x.plan.Batch() > maxRooms {
 		return failure{}, openai.Errorf(http.StatusBadRequest, "batch_too_large", "a batch can have at most %d prompts", maxRooms)
 	}
-	decode := new(leg)
-	if err := x.reserve(ctx, decode, router.RoleDecode); err != nil {
-		return failure{}, err
-	}
-	defer decode.cancel()
 	ctx, cancel := context.WithCancelCause(ctx)
 	prefill.ctx, decode.ctx, prefill.client, decode.client = ctx, ctx, nil, nil
 	body, decodeBody := dialect.Bootstrap{

@@ -74,8 +74,8 @@ type attempt struct {
 	// refused is set for an error that may be the request's, and refusedBefore if an earlier attempt had one.
 	refused, refusedBefore bool
 
-	waiting, generating, finished bool
-	outcome                       Outcome
+	sent, waiting, generating, finished bool
+	outcome                             Outcome
 	// routeError is set if the status suggests that the endpoint doesn't serve the route.
 	routeError bool
 	raised     suspicion
@@ -84,7 +84,7 @@ type attempt struct {
 // Member is the endpoint.
 func (l *Lease) Member() *Member { return &l.member.Member }
 
-// Splits reports whether the endpoint only prefills, so that the attempt needs a second lease.
+// Splits reports whether the endpoint only prefills, so that the attempt needs Plan.Pair.
 func (l *Lease) Splits() bool { return l.splits }
 
 // Outcome is what Finish was given.
@@ -92,6 +92,7 @@ func (l *Lease) Outcome() Outcome { return l.outcome }
 
 // Sending reports that the request is about to go out.
 func (l *Lease) Sending() {
+	l.sent = true
 	// Silence shows a stall only where there would be something to hear.
 	if !l.route.Is(openai.Cheap) && (l.streamed || l.member.CountsTokens) {
 		l.waiting = true
@@ -169,6 +170,8 @@ func (l *Lease) Finish(o Outcome) {
 			l.ticket.Usage(o.PromptTokens, o.CachedTokens)
 		}
 		release = (*scheduler.Ticket).Release
+	case !l.sent:
+		release = (*scheduler.Ticket).Cancel
 	case o.End == ClientLeft:
 		if l.generating {
 			l.succeeded()

@@ -69,7 +69,7 @@ type Plan struct {
 
 type planned struct {
 	Decision
-	// Body and Query are what the latest lease's engine is to be sent.
+	// Body and Query are what the attempt is to send.
 	Body, Query []byte
 
 	router  *Router

@@ -15,18 +15,26 @@ import (
 // Reserve takes a lease for the next attempt, waiting if the scheduler says so. The request is
 // planned again, and keeps its place in the queue, if the fleet changes under it.
 //
-// The role is RoleBoth, except for the second half of an attempt whose first lease Splits: that is
-// RoleDecode. On success the caller must Finish l; on an error l holds nothing.
+// An attempt begins with RoleBoth. On success the caller must Finish l; on an error l holds nothing.
 func (p *Plan) Reserve(ctx context.Context, role Role, l *Lease) *openai.Error {
-	// A retry takes up the request's place and deadline in the queue. A decode leg has its own.
-	var before time.Duration
-	if role == RoleDecode {
-		before = p.Queue
-	}
+	return p.reserve(ctx, turn{role: role}, l)
+}
+
+// A turn is one try for a lease.
+type turn struct {
+	// role is RoleBoth to begin an attempt anywhere, and otherwise the half of a split that is wanted.
+	role Role
+	// uncounted is the part of the request's waiting so far that gives no place or deadline in the queue.
+	uncounted time.Duration
+	noWait    bool
+}
+
+func (p *Plan) reserve(ctx context.Context, t turn, l *Lease) *openai.Error {
+	role, before := t.role, t.uncounted
 	for {
 		err := scheduler.ErrNoEndpoint
 		if p.gather(role) {
-			p.ask.Waited = p.Queue - before
+			p.ask.Waited, p.ask.NoWait = p.Queue-before, t.noWait
 			err = p.router.opts.Scheduler.Acquire(ctx, &p.ask, &l.ticket)
 			p.Queue = before + l.ticket.Queued
 		}
@@ -34,9 +42,11 @@ func (p *Plan) Reserve(ctx context.Context, role Role, l *Lease) *openai.Error {
 		case err == nil:
 			p.grant(l, role)
 			return nil
+		case errors.Is(err, scheduler.ErrNoRoom):
+			return errNoRoom
 		case scheduler.RetryAfter(err) > 0:
 			return errRefused(err)
-		case ctx.Err() == nil && (p.stale() || role != RoleDecode && p.leavesSide()):
+		case ctx.Err() == nil && (p.stale() || role == RoleBoth && p.leavesSide()):
 			// This can't spin: each time takes another Update or change of health.
 			if err := p.replan(ctx, role); err != nil {
 				return err
@@ -64,7 +74,7 @@ func (p *Plan) leavesSide() bool {
 func (p *Plan) replan(ctx context.Context, role Role) *openai.Error {
 	name := p.choice.name
 	err := p.prepare(ctx, p.router.view.Load())
-	if err == nil && role == RoleDecode && p.choice.name != name {
+	if err == nil && role != RoleBoth && p.choice.name != name {
 		return errNoEndpoint("the model %.200q was replaced between prefill and decode", name)
 	}
 	return err
@@ -104,8 +114,8 @@ func (p *Plan) gather(role Role) bool {
 		}
 		return kept
 	})
-	if role == RoleDecode {
-		c.require(func(o offer) bool { return o.Role == RoleDecode && o.Protocol == p.history.protocol }, noPartner)
+	if role != RoleBoth {
+		c.require(func(o offer) bool { return o.Role == role && o.Protocol == p.history.protocol }, noPartner)
 	} else if p.choice.model.halves && p.splits() {
 		c.require(starters(c.offers, p.decoded.NeedsOneEngine()), noPartner)
 	}
@@ -118,7 +128,7 @@ func (p *Plan) gather(role Role) bool {
 
 	ask := &p.ask
 	ask.DecodeOnly, ask.MayTrial = role == RoleDecode, p.mayTrial()
-	ask.ReadyOnly = role != RoleDecode && !p.history.lastResort && p.otherSideServes(health.Ready)
+	ask.ReadyOnly = role == RoleBoth && !p.history.lastResort && p.otherSideServes(health.Ready)
 	ask.Candidates = ask.Candidates[:0]
 	for _, o := range c.offers {
 		ask.Candidates = append(ask.Candidates, o.Target.Endpoint)
