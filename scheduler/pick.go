@@ -79,7 +79,7 @@ func (p *pick) free() {
 func (p *pick) prefills() bool { return !p.req.DecodeOnly && !p.req.Unlimited }
 
 // byPrefix reports whether caches have a say in the request's placement.
-func (p *pick) byPrefix() bool { return p.settings.Policy == PolicyPrefix && p.prefills() }
+func (p *pick) byPrefix() bool { return p.settings.Policy == PolicyPrefix && p.prefills() && !p.req.ByLoad }
 
 func (p *pick) mayHold() bool { return p.byPrefix() && p.settings.MaxHold > 0 }
 
@@ -231,7 +231,7 @@ func (p *pick) rank(c *candidate, cost *Cost) (total float64, tie uint64) {
 		return cost.Balance + c.pricedBatch() + float64(e.unlimited.Load().Requests()), prefix.Mix(p.key, e.idHash)
 	case p.settings.Policy == PolicyRoundRobin:
 		return cost.Balance, e.lastTurn.Load()
-	case p.settings.Policy == PolicyLeastLoad:
+	case p.settings.Policy == PolicyLeastLoad, p.req.ByLoad:
 		return cost.Balance + c.pricedBatch(), e.lastTurn.Load()
 	case p.req.DecodeOnly:
 		return cost.Total(), e.lastTurn.Load()

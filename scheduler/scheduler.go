@@ -110,6 +110,9 @@ type Request struct {
 	// Unlimited marks a request that runs no model. It is placed at once by load, takes no place under
 	// any limit and teaches nothing.
 	Unlimited bool
+	// ByLoad marks work that is not a prefill and a decode, such as an image. It goes to the endpoint
+	// with the fewest requests, unless the policy is round-robin.
+	ByLoad bool
 	// MayTrial sends the request to a candidate that is due for a trial and has room, whatever the cost.
 	MayTrial bool
 	// ReadyOnly fails the request with ErrNoEndpoint rather than use a last resort.

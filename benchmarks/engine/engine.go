@@ -56,6 +56,9 @@ type Options struct {
 	NoCachedTokens bool     // leave prompt_tokens_details null, as vLLM does by default
 	NoRecords      bool     // count requests without keeping them
 
+	// Omni mounts vllm-omni's routes for images, speech and video as well.
+	Omni bool
+
 	// Role and Link make the engine one side of a prefill/decode pair.
 	Role Role
 	Link *Link
@@ -96,6 +99,7 @@ type process struct {
 	started   time.Time
 	ranks     []*rank
 	responses responseStore
+	videos    videoStore
 	nextRank  atomic.Uint32
 	woken     atomic.Pointer[chan struct{}] // set while asleep, and closed on waking
 }

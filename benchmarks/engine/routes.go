@@ -79,7 +79,7 @@ func routeTable(flavor Flavor) []route {
 }
 
 func (e *Engine) mount() {
-	e.mounted = slices.DeleteFunc(routeTable(e.opts.Flavor), func(r route) bool { return slices.Contains(e.opts.Unmounted, r.path) })
+	e.mounted = slices.DeleteFunc(append(routeTable(e.opts.Flavor), e.omniRoutes()...), func(r route) bool { return slices.Contains(e.opts.Unmounted, r.path) })
 	e.mux = http.NewServeMux()
 	handle := func(pattern string, serve func(*call) error) {
 		e.mux.HandleFunc(pattern, func(w http.ResponseWriter, r *http.Request) {

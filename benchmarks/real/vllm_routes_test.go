@@ -28,8 +28,7 @@ var withheld = map[string]string{
 		/ready /readyz /docs /static /checkpoint/status /v1/fault_tolerance/status`,
 	"is for a front end that tokenizes apart from the engine": `/v1/chat/completions/render /v1/completions/render
 		/v1/messages/render /v1/responses/render /cohere/v2/chat/render /v1/chat/completions/derender /v1/completions/derender`,
-	"is inference that an operator can add with extra_routes": `/v1/chat/completions/batch /generative_scoring
-		/v1/decisions /v1/systemone /cohere/v2/chat`,
+	"is inference that an operator can add with extra_routes": `/generative_scoring /cohere/v2/chat`,
 }
 
 var pathParameter = regexp.MustCompile(`\{\w+\}`)

@@ -5,8 +5,11 @@ import (
 	"fmt"
 	"maps"
 	"net/http"
+	"regexp"
 	"slices"
 	"strings"
+
+	"warmpath/l7/openai"
 )
 
 func (v *validator) routing(c *Config) {
@@ -102,5 +105,17 @@ func parseExtraRoute(text string) (method, path string, err error) {
 	if err := oneOf(method, http.MethodGet, http.MethodPost, http.MethodPut, http.MethodPatch, http.MethodDelete); err != nil {
 		return "", "", err
 	}
-	return method, path, checkPath(path)
+	if err := checkPath(path); err != nil || !strings.ContainsAny(path, "{}") {
+		return method, path, err
+	}
+	parts := pathWithID.FindStringSubmatch(path)
+	switch {
+	case parts == nil:
+		return "", "", fmt.Errorf("%q may have one {id}, as a whole segment, such as /v1/jobs/{id}/result", path)
+	case parts[1] == "/" || parts[1] == "/v1/":
+		return "", "", fmt.Errorf("%q would open the engines' control routes; put a name before its {id}", path)
+	}
+	return method, parts[1] + openai.IDSegment + parts[2], nil
 }
+
+var pathWithID = regexp.MustCompile(`^([^{}]*/)\{\w+\}((?:/[^{}]*)?)$`)

@@ -3,6 +3,7 @@ package e2e
 import (
 	"encoding/json"
 	"fmt"
+	"net/http"
 	"strings"
 	"testing"
 
@@ -92,4 +93,41 @@ func TestConversationNameChoosesACanarysSide(t *testing.T) {
 	if len(byName) != 2 || len(byKey) != 2 {
 		t.Errorf("conversations that open alike used %d sides, and those that share a key %d", len(byName), len(byKey))
 	}
+}
+
+func TestWebSocketOnResponsesGets426(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	d := front(t, "", e.URL)
+	wantRefusal(t, d.Do(http.MethodGet, d.URL+"/v1/responses", "", "Connection", "Upgrade", "Upgrade", "websocket"), 426, "use POST")
+	wantRefusal(t, d.Do(http.MethodGet, d.URL+"/v1/responses", ""), 405, "POST")
+	wantUntouched(t, e)
+}
+
+func TestSubPathsOfResponsesReachTheOwner(t *testing.T) {
+	t.Parallel()
+	start := func() string {
+		// Without an OpenAPI document, an engine is taken to serve every route.
+		simulated := engine.New(engine.Options{Timing: engine.Fast(), Unmounted: []string{"/openapi.json"}})
+		return serveHTTP(t, func(w http.ResponseWriter, r *http.Request) {
+			if strings.HasPrefix(r.URL.Path, "/v1/responses/") {
+				fmt.Fprint(w, r.Method, " ", r.URL.Path)
+			} else {
+				simulated.ServeHTTP(w, r)
+			}
+		})
+	}
+	d := front(t, inTurn, start(), start(), start())
+	id, owner := respond(t, d, "demo", "a", "", false)
+	for _, request := range []string{"POST /input_tokens", "POST /compact", "GET /" + id + "/input_items", "DELETE /" + id} {
+		method, path, _ := strings.Cut(request, " ")
+		body := ""
+		if method == http.MethodPost {
+			body = fmt.Sprintf(`{"model":"demo","input":"b","previous_response_id":%q}`, id)
+		}
+		if a := want(t, d.Do(method, d.URL+"/v1/responses"+path, body), 200, method, path); a.Endpoint() != owner {
+			t.Errorf("%s went to %s, not %s", request, a.Endpoint(), owner)
+		}
+	}
+	wantRefusal(t, front(t, "", startEngine(t, engine.Options{}).URL).Post("/v1/responses/compact", `{"model":"demo"}`), 404, "no engine mounts")
 }

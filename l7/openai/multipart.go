@@ -7,6 +7,8 @@ import (
 	"io"
 	"mime"
 	"mime/multipart"
+	"net/url"
+	"strings"
 
 	"github.com/zeebo/xxh3"
 )
@@ -17,9 +19,17 @@ const (
 	maxFormValue = 64 << 10
 )
 
-// DecodeForm reads a multipart/form-data body. As in JSON, the last of a repeated field wins.
+// DecodeForm reads a form, multipart or URL-encoded. As in JSON, the last of a repeated field wins.
 func (r *Request) DecodeForm(body []byte, contentType string) error {
 	r.Reset()
+	r.Form = true
+	if isURLEncoded(contentType) {
+		for field := range strings.SplitSeq(view(body), "&") {
+			name, value := cutField(field)
+			r.noteField(name, value)
+		}
+		return nil
+	}
 	files := xxh3.New()
 	err := eachPart(body, contentType, func(part *multipart.Part) error {
 		if part.FileName() != "" {
@@ -27,22 +37,54 @@ func (r *Request) DecodeForm(body []byte, contentType string) error {
 			return err
 		}
 		value, err := io.ReadAll(io.LimitReader(part, maxFormValue))
-		switch part.FormName() {
-		case "model":
-			r.Model = string(value)
-		case "prompt":
-			r.uploadPrompt = value
-		case "stream":
-			r.Stream = truth(Quote(string(value)))
-		}
+		r.noteField(part.FormName(), view(value))
 		return err
 	})
 	r.upload = files.Sum64() | 1
 	return err
 }
 
-// RewriteForm returns a copy of a multipart body with another model, under the same boundary.
+func (r *Request) noteField(name, value string) {
+	switch name {
+	case "model":
+		r.Model = value
+	case "prompt":
+		r.uploadPrompt = []byte(value)
+	case "stream":
+		r.Stream = truth(Quote(value))
+	}
+}
+
+func isURLEncoded(contentType string) bool {
+	kind, _, _ := strings.Cut(contentType, ";")
+	return strings.EqualFold(strings.TrimSpace(kind), "application/x-www-form-urlencoded")
+}
+
+// cutField reads one field of a URL-encoded form. Like Python, it takes a bad escape as it is written.
+func cutField(field string) (name, value string) {
+	unescape := func(s string) string {
+		plain, err := url.QueryUnescape(s)
+		if err != nil {
+			return s
+		}
+		return plain
+	}
+	name, value, _ = strings.Cut(field, "=")
+	return unescape(name), unescape(value)
+}
+
+// RewriteForm returns a copy of a form with another model, under the same boundary if it has one.
 func RewriteForm(body []byte, contentType, model string) ([]byte, error) {
+	if isURLEncoded(contentType) {
+		var out []byte
+		for field := range strings.SplitSeq(view(body), "&") {
+			if name, _ := cutField(field); name == "model" {
+				field = "model=" + url.QueryEscape(model)
+			}
+			out = append(append(out, field...), '&')
+		}
+		return out[:len(out)-1], nil
+	}
 	var out bytes.Buffer
 	out.Grow(len(body) + len(model))
 	form := multipart.NewWriter(&out)

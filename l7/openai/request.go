@@ -102,6 +102,8 @@ type Request struct {
 	Batch int
 	// Transfers is set when the body has parameters that only the balancer may set.
 	Transfers bool
+	// Form is set if the body is a form and not JSON.
+	Form bool
 	// InputIsMessage is set by the caller if a string under "input" is a user's message, as in the
 	// Responses API, and not text to embed.
 	InputIsMessage bool

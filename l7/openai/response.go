@@ -106,24 +106,30 @@ func (u *Usage) read(object []byte) {
 	u.PromptTokens = max(u.PromptTokens, prompt+apart)
 }
 
-var responseID = regexp.MustCompile(`"id"\s{0,8}:\s{0,8}"(resp[\w-]{1,196})"`)
+var (
+	responseID = regexp.MustCompile(`"id"\s{0,8}:\s{0,8}"(resp[\w-]{1,196})"`)
+	jobID      = regexp.MustCompile(`"id"\s{0,8}:\s{0,8}"([\w-]{1,200})"`)
+)
 
-// IDFinder picks a created response's id out of the start of its body, streamed or not.
+// IDFinder picks the id of a created response or job out of the start of its body, streamed or not.
 type IDFinder struct {
 	seen []byte
 	done bool
 }
 
 // Scan reads the next piece of the body, and returns the id once, when it is complete.
-func (f *IDFinder) Scan(p []byte) string {
+func (f *IDFinder) Scan(route *Route, p []byte) string {
 	const window = 16 << 10
 	if f.done {
 		return ""
 	}
 	from := max(0, len(f.seen)-2*maxIDBytes)
 	f.seen = append(f.seen, p[:min(len(p), window-len(f.seen))]...)
-	id := ""
-	if match := responseID.FindSubmatch(f.seen[from:]); match != nil {
+	id, pattern := "", responseID
+	if route.Is(CreatesJob) {
+		pattern = jobID
+	}
+	if match := pattern.FindSubmatch(f.seen[from:]); match != nil {
 		id = string(match[1])
 	}
 	if id != "" || len(f.seen) == window {

@@ -36,7 +36,7 @@ func TestIDFinderInAnySplit(t *testing.T) {
 		var f IDFinder
 		got := ""
 		for p := range slices.Chunk(body, piece) {
-			got += f.Scan(p)
+			got += f.Scan(row("responses", responses), p)
 		}
 		if got != "resp_new-1" {
 			t.Fatalf("in pieces of %d: found %q", piece, got)
@@ -54,7 +54,7 @@ func FuzzResponseScanners(f *testing.F) {
 		var finder IDFinder
 		for p := range slices.Chunk(body, int(piece)+1) {
 			u.Scan(p)
-			if id := finder.Scan(p); id != "" && !ValidID(id) {
+			if id := finder.Scan(row("videos", videos), p); id != "" && !ValidID(id) {
 				t.Fatalf("found the id %q", id)
 			}
 		}

@@ -3,12 +3,12 @@
 package openai
 
 import (
-	"bytes"
+	"cmp"
 	"slices"
 )
 
 // Trait is something that is true of a route.
-type Trait uint16
+type Trait uint32
 
 // The traits.
 const (
@@ -35,6 +35,16 @@ const (
 	Extra
 	// Cheap routes run no model, so their success says nothing of an engine's progress.
 	Cheap
+	// ReadsResponse marks the other routes that take a body of the Responses API.
+	ReadsResponse
+	// Media routes make images, sound or video. They have no prefill and no tokens, and may rightly be
+	// silent for many minutes.
+	Media
+	// CreatesJob marks a route whose answer names something that stays on the engine, NamesJob those that
+	// name it in the path, and ListsJobs the list of them all.
+	CreatesJob
+	NamesJob
+	ListsJobs
 )
 
 // Route is one row of the table.
@@ -42,9 +52,11 @@ type Route struct {
 	// Name is what the config and the metrics call the route. Paths that do the same job share it.
 	Name   string
 	Method string
-	// Path holds {id} where a response's id goes.
+	// Path holds {id} where the id of a response or a job goes.
 	Path   string
 	Traits Trait
+	// Shown is the path by which an OpenAPI document shows the route, if that isn't Path.
+	Shown string
 	// Index is the row's position, below RouteCount.
 	Index int
 }
@@ -56,6 +68,9 @@ const (
 	generation  = JSON | Generates | Splits
 	invocations = "/invocations"
 	responses   = "/v1/responses"
+	speech      = "/v1/audio/speech"
+	videos      = "/v1/videos"
+	meshes      = "/v1/meshes"
 )
 
 // table is an allowlist: engines mount control routes beside these, some of them under /v1.
@@ -63,8 +78,12 @@ var table = [...]Route{
 	{Name: "chat", Method: "POST", Path: "/v1/chat/completions", Traits: generation | Chat},
 	{Name: "completions", Method: "POST", Path: "/v1/completions", Traits: generation | Completion},
 	{Name: "responses", Method: "POST", Path: responses, Traits: generation | CreatesResponse},
-	{Name: "responses", Method: "GET", Path: responses + "/{id}", Traits: NamesResponse | Cheap},
-	{Name: "responses", Method: "POST", Path: responses + "/{id}/cancel", Traits: NamesResponse | Cheap},
+	{Name: "responses", Method: "GET", Path: responses + "/{id}", Traits: NamesResponse | Cheap, Shown: responses},
+	{Name: "responses", Method: "POST", Path: responses + "/{id}/cancel", Traits: NamesResponse | Cheap, Shown: responses},
+	{Name: "responses", Method: "DELETE", Path: responses + "/{id}", Traits: NamesResponse | Cheap, Shown: responses},
+	{Name: "responses", Method: "GET", Path: responses + "/{id}/input_items", Traits: NamesResponse | Cheap, Shown: responses},
+	{Name: "input_tokens", Method: "POST", Path: responses + "/input_tokens", Traits: JSON | ReadsResponse | Cheap},
+	{Name: "compact", Method: "POST", Path: responses + "/compact", Traits: JSON | ReadsResponse | Generates},
 	{Name: "messages", Method: "POST", Path: "/v1/messages", Traits: generation | Anthropic},
 	{Name: "count_tokens", Method: "POST", Path: "/v1/messages/count_tokens", Traits: JSON | Anthropic | Cheap},
 	{Name: "embeddings", Method: "POST", Path: "/v1/embeddings", Traits: JSON},
@@ -97,6 +116,43 @@ var table = [...]Route{
 	{Name: "chat", Method: "POST", Path: "/chat/completions", Traits: JSON | Generates | Chat},
 	{Name: "embeddings", Method: "POST", Path: "/embedding", Traits: JSON},
 	{Name: "embeddings", Method: "POST", Path: "/embeddings", Traits: JSON},
+
+	// vLLM's and SGLang's additions to the APIs.
+	{Name: "chat_batch", Method: "POST", Path: "/v1/chat/completions/batch", Traits: JSON | Generates},
+	{Name: "decisions", Method: "POST", Path: "/v1/decisions", Traits: JSON},
+	{Name: "decisions", Method: "POST", Path: "/v1/systemone", Traits: JSON},
+	{Name: "generate", Method: "PUT", Path: "/generate", Traits: generation},
+	{Name: "embeddings", Method: "PUT", Path: "/encode", Traits: JSON},
+	{Name: "classify", Method: "PUT", Path: "/classify", Traits: JSON},
+	{Name: "rerank", Method: "PUT", Path: "/v1/rerank", Traits: JSON},
+
+	// vllm-omni's, and those of SGLang's diffusion server. ForContent picks between a form and JSON.
+	{Name: "images", Method: "POST", Path: "/v1/images/generations", Traits: JSON | Media | CreatesJob},
+	{Name: "images", Method: "GET", Path: "/v1/images/{id}/content", Traits: NamesJob | Cheap, Shown: "/v1/images/{image_id}/content"},
+	{Name: "image_edits", Method: "POST", Path: "/v1/images/edits", Traits: Multipart | Media | CreatesJob},
+	{Name: "image_edits", Method: "POST", Path: "/v1/images/edits", Traits: JSON | Media | CreatesJob},
+	{Name: "speech", Method: "POST", Path: speech, Traits: JSON | Media},
+	{Name: "speech", Method: "POST", Path: speech + "/batch", Traits: JSON | Media},
+	{Name: "speech", Method: "GET", Path: speech + "/stream", Traits: WebSocket | Media | Cheap, Shown: speech},
+	{Name: "speech", Method: "GET", Path: "/v1/audio/voices", Traits: Cheap},
+	{Name: "audio", Method: "POST", Path: "/v1/audio/generate", Traits: JSON | Media},
+	{Name: "videos", Method: "POST", Path: videos, Traits: Multipart | Media | CreatesJob},
+	{Name: "videos", Method: "POST", Path: videos, Traits: JSON | Media | CreatesJob},
+	{Name: "videos", Method: "POST", Path: videos + "/sync", Traits: Multipart | Media},
+	{Name: "videos", Method: "GET", Path: videos, Traits: Local | ListsJobs},
+	{Name: "videos", Method: "GET", Path: videos + "/{id}", Traits: NamesJob | Cheap, Shown: videos},
+	{Name: "videos", Method: "DELETE", Path: videos + "/{id}", Traits: NamesJob | Cheap, Shown: videos},
+	{Name: "videos", Method: "GET", Path: videos + "/{id}/content", Traits: NamesJob | Cheap, Shown: videos},
+	{Name: "meshes", Method: "POST", Path: meshes, Traits: Multipart | Media | CreatesJob},
+	{Name: "meshes", Method: "POST", Path: meshes, Traits: JSON | Media | CreatesJob},
+	{Name: "meshes", Method: "GET", Path: meshes, Traits: Local | ListsJobs},
+	{Name: "meshes", Method: "GET", Path: meshes + "/{id}", Traits: NamesJob | Cheap, Shown: meshes},
+	{Name: "meshes", Method: "DELETE", Path: meshes + "/{id}", Traits: NamesJob | Cheap, Shown: meshes},
+	{Name: "meshes", Method: "GET", Path: meshes + "/{id}/content", Traits: NamesJob | Cheap, Shown: meshes},
+	{Name: "realtime", Method: "GET", Path: "/v1/duplex", Traits: WebSocket | Media | Cheap, Shown: speech},
+	{Name: "realtime", Method: "GET", Path: "/v1/video/chat/stream", Traits: WebSocket | Media | Cheap, Shown: videos},
+	{Name: "realtime", Method: "GET", Path: "/v1/realtime/video", Traits: WebSocket | Media | Cheap, Shown: videos},
+	{Name: "realtime", Method: "GET", Path: "/v1/realtime_video/generate", Traits: WebSocket | Media | Cheap, Shown: videos},
 
 	// Find returns the first of these. Judge picks among the rest by the body.
 	{Name: "invocations", Method: "POST", Path: invocations, Traits: JSON},
@@ -136,29 +192,6 @@ func RouteNames() []string {
 	return slices.Compact(names)
 }
 
-// Find looks a path up exactly as it is spelt, and returns the {id} in it, if any. If only the
-// method is wrong, it returns that path's route all the same.
-func Find(path []byte) (route *Route, id []byte) {
-	for i := range table[:RouteCount-1] {
-		if r := &table[i]; r.Path == string(path) && !bytes.ContainsRune(path, '{') {
-			return r, nil
-		}
-	}
-	if id, ok := bytes.CutPrefix(path, []byte("/v1/models/")); ok && len(id) > 0 {
-		return row("models", "/v1/models/{id}"), id
-	}
-	if id, ok := bytes.CutPrefix(path, []byte(responses+"/")); ok {
-		template := responses + "/{id}"
-		if id, ok = bytes.CutSuffix(id, []byte("/cancel")); ok {
-			template += "/cancel"
-		}
-		if ValidID(id) {
-			return row("responses", template), id
-		}
-	}
-	return nil, nil
-}
-
 func row(name, path string) *Route {
 	for i := range table {
 		if table[i].Name == name && table[i].Path == path {
@@ -166,16 +199,6 @@ func row(name, path string) *Route {
 		}
 	}
 	return nil
-}
-
-// ValidID reports whether id can be put in a path without changing which route that names.
-func ValidID[T string | []byte](id T) bool {
-	for i := range len(id) {
-		if c := id[i]; c != '_' && c != '-' && (c < '0' || c > '9') && (c|0x20 < 'a' || c|0x20 > 'z') {
-			return false
-		}
-	}
-	return len(id) > 0 && len(id) <= maxIDBytes
 }
 
 // Judge returns the route that a request really asks for. Only /invocations depends on the body.
@@ -201,13 +224,7 @@ func (r *Route) Judge(body *Request) *Route {
 // Mounted reports whether an engine with these OpenAPI paths can be asked for the route.
 // WebSockets and the operator's routes need not appear there.
 func (r *Route) Mounted(paths map[string]bool) bool {
-	switch {
-	case r.Is(WebSocket | Extra):
-		return true
-	case r.Is(NamesResponse):
-		return paths[responses]
-	}
-	return paths[r.Path]
+	return r.Shown == "" && r.Is(WebSocket|Extra) || paths[cmp.Or(r.Shown, r.Path)]
 }
 
 // Backed reports whether an engine that mounts /invocations also mounts a route that does the
@@ -228,18 +245,8 @@ func (r *Route) Umbrella() string {
 	if r.Path == invocations {
 		return "invocations"
 	}
-	return ""
-}
-
-// GuessPath returns the usual path for a body, which is chat's if the body doesn't tell.
-func GuessPath(body []byte) string {
-	var r Request
-	_ = r.Decode(body) // whatever was read before a fault still counts
-	name := row("invocations", invocations).Judge(&r).Name
-	for _, route := range table {
-		if route.Name == name && route.Path != invocations {
-			return route.Path
-		}
+	if r.Is(ReadsResponse) {
+		return "responses"
 	}
-	return table[0].Path
+	return ""
 }

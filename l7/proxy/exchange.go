@@ -97,7 +97,7 @@ func (x *exchange) serve() (err *openai.Error) {
 	case r.Unread():
 		return openai.RetryLater("config_changed", "the configuration changed while this request was arriving")
 	case x.access.Route.Is(openai.Local):
-		body, err := x.access.ListModels()
+		body, err := routing.List(x.conn.Context(), &x.access, &r.Request)
 		if err == nil {
 			x.send(&stream.Answer{Status: http.StatusOK, Fields: append(x.ownFields(), jsonField...), Body: body})
 		}
@@ -188,7 +188,7 @@ func (x *exchange) refuse(err *openai.Error) {
 	case err.Status == http.StatusUnauthorized:
 		fields = http1.AppendField(fields, "WWW-Authenticate", "Bearer")
 	case err.Status == http.StatusMethodNotAllowed:
-		fields = http1.AppendField(fields, "Allow", route.Method)
+		fields = http1.AppendField(fields, "Allow", route.Methods())
 	}
 	x.send(&stream.Answer{Status: err.Status, Fields: fields, Body: err.Envelope(route != nil && route.Is(openai.Anthropic))})
 }

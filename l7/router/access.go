@@ -23,8 +23,9 @@ type Access struct {
 	Key *APIKey
 
 	view *view
-	// id is the {id} in the path.
-	id []byte
+	// id is the {id} in the path, and pattern an extra route's path as it is configured.
+	id      []byte
+	pattern string
 }
 
 // Settings are those in force for the request, with their defaults. They must not be changed.
@@ -36,9 +37,14 @@ func (r *Router) Authorize(head *http1.Request) (Access, *openai.Error) {
 	v := r.view.Load()
 	a := Access{view: v}
 	a.Route, a.id = openai.Find(head.Path)
-	found := a.Route != nil && a.Route.Method == string(head.Method)
-	if !found && v.allowsExtra(head) {
-		a.Route, a.id, found = openai.ExtraRoute(), nil, true
+	found := false
+	if a.Route != nil {
+		a.Route, found = a.Route.ForMethod(head.Method)
+	}
+	if !found {
+		if pattern, id := v.matchExtra(head); pattern != "" {
+			a.Route, a.id, a.pattern, found = openai.ExtraRoute(), id, pattern, true
+		}
 	}
 	if len(v.keys) > 0 || v.RequireKey {
 		a.Key = v.findKey(head.Header)
@@ -50,21 +56,28 @@ func (r *Router) Authorize(head *http1.Request) (Access, *openai.Error) {
 	switch {
 	case a.Route == nil:
 		return a, openai.Errorf(http.StatusNotFound, "route_not_found", "there is no route %.20s %.200q", head.Method, head.Path)
+	case !found && a.Route.Is(openai.CreatesResponse) && head.Header.HasToken("upgrade", "websocket"):
+		// Codex tries this first. On any other status it tries again several times before it falls back.
+		return a, openai.Errorf(http.StatusUpgradeRequired, "websocket_not_supported", "%.200s is not served over a WebSocket: use POST", head.Path)
 	case !found:
-		return a, openai.Errorf(http.StatusMethodNotAllowed, "method_not_allowed", "%.200s takes %s, not %.20s", head.Path, a.Route.Method, head.Method)
+		return a, openai.Errorf(http.StatusMethodNotAllowed, "method_not_allowed", "%.200s takes %s, not %.20s", head.Path, a.Route.Methods(), head.Method)
 	case a.Route.Is(openai.WebSocket) && (!head.Header.HasToken("upgrade", "websocket") || head.Length > 0 || head.Chunked):
 		return a, openai.Errorf(http.StatusBadRequest, "websocket_required", "%.200s needs a WebSocket handshake", head.Path)
 	}
 	return a, nil
 }
 
-func (p *policy) allowsExtra(head *http1.Request) bool {
+// matchExtra returns the path of the extra route that allows the request, or "", and the {id} in it.
+func (p *policy) matchExtra(head *http1.Request) (pattern string, id []byte) {
 	for _, extra := range p.ExtraRoutes {
-		if extra.Method == string(head.Method) && extra.Path == string(head.Path) {
-			return true
+		if extra.Method != string(head.Method) {
+			continue
+		}
+		if id, ok := openai.Match(extra.Path, head.Path); ok {
+			return extra.Path, id
 		}
 	}
-	return false
+	return "", nil
 }
 
 // findKey compares digests, and all of them, so that its time shows neither a key's length nor

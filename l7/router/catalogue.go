@@ -69,8 +69,8 @@ func aliasCard(name string, alias rules.Alias, served []card) (shortest card, ok
 	return shortest, ok
 }
 
-// ListModels is the body of /v1/models, or of /v1/models/{id}.
-func (a *Access) ListModels() ([]byte, *openai.Error) {
+// listModels is the body of /v1/models, or of /v1/models/{id}.
+func (a *Access) listModels() ([]byte, *openai.Error) {
 	v, id := a.view, a.id
 	cards := v.cards()
 	var answer any = struct {

@@ -33,7 +33,7 @@ type Exclusion struct {
 }
 
 // Explain routes a JSON request for path without reserving or sending anything. Without a path,
-// the body decides between chat, completions and the pooling routes. An error is an
+// the body decides between chat, Messages, Responses, completions and the pooling routes. An error is an
 // *openai.Error: the answer that a client would get.
 func (r *Router) Explain(ctx context.Context, path string, header http.Header, body []byte) (*Explanation, error) {
 	head := &http1.Request{Path: []byte(path)}
@@ -46,6 +46,9 @@ func (r *Router) Explain(ctx context.Context, path string, header http.Header, b
 		}
 	}
 	route, _ := openai.Find(head.Path)
+	if route != nil {
+		route = route.ForContent([]byte("application/json"))
+	}
 	if route == nil || !route.Is(openai.JSON) {
 		return nil, openai.Errorf(http.StatusNotFound, "route_not_found", "%.200q is not a route that takes JSON", head.Path)
 	}

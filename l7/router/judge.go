@@ -92,6 +92,8 @@ func (l *Lease) judgeError(status int) {
 	badRequest := status == http.StatusInternalServerError && m.dialect.BadRequestIs500
 	switch {
 	case l.route.Is(openai.Extra):
+	case l.route.Is(openai.NamesJob):
+		// vllm-omni answers every poll of a failed job with that job's status, which may be 503.
 	case gateway && !full:
 		l.fault(Answered, cause)
 	case l.guessed && status == http.StatusNotFound:

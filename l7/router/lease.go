@@ -94,7 +94,7 @@ func (l *Lease) Outcome() Outcome { return l.outcome }
 func (l *Lease) Sending() {
 	l.sent = true
 	// Silence shows a stall only where there would be something to hear.
-	if !l.route.Is(openai.Cheap) && (l.streamed || l.member.CountsTokens) {
+	if !l.route.Is(openai.Cheap|openai.Media) && (l.streamed || l.member.CountsTokens) {
 		l.waiting = true
 		l.member.Target.Health().AddWaiting(1)
 	}
@@ -143,7 +143,7 @@ func (l *Lease) Progress() {
 	}
 }
 
-// Created reports the id of the stored response that the endpoint now holds.
+// Created reports the id of the stored response or the job that the endpoint now holds.
 func (l *Lease) Created(id string) { l.router.owners.record(id, l.member.Target) }
 
 // Finish ends the attempt. Only the first call counts, and none on a lease that holds nothing.
@@ -166,7 +166,7 @@ func (l *Lease) Finish(o Outcome) {
 		l.judgeError(o.Status)
 	case o.End == Answered:
 		l.succeeded()
-		if l.member.Role != RoleDecode && !l.route.Is(openai.Cheap) {
+		if l.member.Role != RoleDecode && !l.route.Is(openai.Cheap|openai.Media) {
 			l.ticket.Usage(o.PromptTokens, o.CachedTokens)
 		}
 		release = (*scheduler.Ticket).Release

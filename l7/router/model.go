@@ -105,7 +105,7 @@ func (p *Plan) sideServes(c *choice, name string, worst health.Status) bool {
 // assumeModel is for a request that names no model, as the engines' native routes needn't.
 func (v *view) assumeModel(route *openai.Route, owner *member) (choice, *openai.Error) {
 	c := choice{model: v.anyModel(), owner: owner}
-	if owner != nil || !route.Is(openai.JSON|openai.Multipart) {
+	if owner != nil || !route.Is(openai.JSON|openai.Multipart|openai.Media) {
 		return c, nil
 	}
 	for _, m := range v.members {

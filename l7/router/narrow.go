@@ -75,7 +75,7 @@ func sharedPool(offers []offer) string {
 // fitContext keeps the endpoints whose context holds the request. Only a count that is certain
 // can refuse it; otherwise the longest context gets it, and the engine decides.
 func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
-	if !p.Route.Is(openai.JSON) || p.Route.Is(openai.Cheap) {
+	if !p.Route.Is(openai.JSON) || p.Route.Is(openai.Cheap|openai.Media) {
 		return nil
 	}
 	certain := prompt.exact && p.decoded.Batch <= 1 && !p.decoded.Truncates

@@ -6,6 +6,8 @@ import (
 	"encoding/binary"
 	"errors"
 	"net/http"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -29,7 +31,7 @@ const (
 // id, then its endpoint's.
 const ownersFormat = "warmpath-owners 1\n"
 
-// owners remembers which endpoint holds each stored response.
+// owners remembers which endpoint holds each stored response or job.
 type owners struct {
 	mu sync.Mutex
 	// When recent is full it replaces older.
@@ -99,74 +101,126 @@ func (r *Router) ImportOwners(data []byte) error {
 	return nil
 }
 
-// findOwner returns the member that holds the stored response which the request names. It is nil if
-// nobody holds it, since any engine can then say so in its own words.
+// findOwner returns the member that holds the stored response or the job which the request names. It
+// is nil if nobody holds it, since any engine can then say so in its own words.
 func (p *Plan) findOwner(ctx context.Context) (*member, *openai.Error) {
 	id := string(p.request.Access.id)
-	if p.Route.Is(openai.CreatesResponse) {
+	if p.Route.Is(openai.CreatesResponse | openai.ReadsResponse) {
 		id = p.decoded.PreviousResponseID
 	}
 	if !openai.ValidID(id) {
 		return nil, nil
 	}
-	owner, complete := p.router.owners.find(id, p.view.members), true
+	s := p.describeSearch(id)
+	if s.route == nil {
+		return nil, nil
+	}
+	owner, complete := p.router.owners.find(s.key, s.members), true
 	if owner == nil && !p.request.dryRun {
-		owner, complete = p.router.searchOwner(ctx, id, p.view.members, p.call(http.MethodGet, "/v1/responses/"+id))
+		owner, complete = p.router.searchOwner(ctx, &s)
 	}
 	switch {
 	case owner != nil && owner.status() >= health.Down:
-		return nil, openai.RetryLater("owner_unavailable", "the endpoint that holds response %s is down or drained", id)
+		return nil, openai.RetryLater("owner_unavailable", "the endpoint that holds %s is down or drained", id)
 	case owner == nil && !complete:
-		return nil, openai.RetryLater("owner_unavailable", "not every endpoint could be asked for response %s", id)
+		return nil, openai.RetryLater("owner_unavailable", "not every endpoint could be asked for %s", id)
 	}
 	return owner, nil
 }
 
-// searchOwner asks every engine for a response that another balancer may have placed. Putting
-// the endpoint into the id would spare this, but would change the engine's response.
-func (r *Router) searchOwner(ctx context.Context, id string, members []*member, call Call) (owner *member, complete bool) {
-	route, _ := openai.Find([]byte(call.Path))
-	var holders []*member
-	for _, m := range members {
-		if m.Healthy && m.Role != RolePrefill && m.obstacles[route.Index] == noObstacle {
-			holders = append(holders, m)
+// A search is how to find the holder of an id.
+type search struct {
+	// key stands for the id in the table of owners.
+	id, key string
+	// route is that of call, or nil if there is no way to ask.
+	route   *openai.Route
+	call    Call
+	members []*member
+}
+
+func (p *Plan) describeSearch(id string) search {
+	s := search{id: id, key: id, route: p.Route, members: p.view.members}
+	if !p.Route.Is(openai.Extra) {
+		s.route = p.Route.Lookup()
+		s.call = p.call(http.MethodGet, strings.Replace(s.route.Path, openai.IDSegment, id, 1))
+		return s
+	}
+	// Nothing but the operator's routes may reach an engine, so one of them must do for asking.
+	collection, _, _ := strings.Cut(p.request.Access.pattern, openai.IDSegment)
+	pattern := ""
+	for _, extra := range p.view.ExtraRoutes {
+		if extra.Method == http.MethodGet && strings.HasPrefix(extra.Path, collection+openai.IDSegment) && (pattern == "" || len(extra.Path) < len(pattern)) {
+			pattern = extra.Path
 		}
 	}
-	if len(holders) < 2 {
+	if pattern == "" {
+		return search{}
+	}
+	s.key, s.call = collection+id, p.call(http.MethodGet, strings.Replace(pattern, openai.IDSegment, id, 1))
+	if named := p.view.model(p.decoded.Model); named != nil && named.ID != "" {
+		s.members = slices.DeleteFunc(slices.Clone(s.members), func(m *member) bool { return !m.lists(named.ID) })
+	}
+	return s
+}
+
+// searchOwner asks every engine for what another balancer may have placed. Putting the endpoint into
+// the id would spare this, but would change the engine's response.
+func (r *Router) searchOwner(ctx context.Context, s *search) (owner *member, complete bool) {
+	asked := holders(s.members, s.route)
+	if len(asked) < 2 {
 		return nil, true
 	}
+	r.counters.ownerSearches.Inc()
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var found atomic.Pointer[member]
+	complete = r.askAll(ctx, asked, func(ctx context.Context, m *member) (answered bool) {
+		status, body, _ := r.opts.Caller.Call(ctx, &m.Member, s.call)
+		// A job that has failed comes with the status of its failure.
+		if status == http.StatusOK || s.route.Is(openai.NamesJob) && openai.HasID(body, s.id) {
+			found.CompareAndSwap(nil, m)
+			stop()
+		}
+		return status != 0 && status < http.StatusBadGateway
+	})
+	owner = found.Load()
+	if owner != nil {
+		r.owners.record(s.key, owner.Target)
+	}
+	return owner, complete
+}
+
+// holders are the members that may hold something for the route.
+func holders(members []*member, route *openai.Route) (found []*member) {
+	for _, m := range members {
+		if m.Healthy && m.Role != RolePrefill && m.obstacles[route.Index] == noObstacle {
+			found = append(found, m)
+		}
+	}
+	return found
+}
+
+// askAll runs ask for several members at a time, and reports whether they all answered.
+func (r *Router) askAll(ctx context.Context, members []*member, ask func(context.Context, *member) (answered bool)) (complete bool) {
 	defer r.owners.searches.Add(-1)
 	if r.owners.searches.Add(1) > maxSearches {
-		return nil, false
+		return false
 	}
-	r.counters.ownerSearches.Inc()
-
 	ctx, cancel := context.WithTimeout(ctx, searchTimeout)
 	defer cancel()
 	var (
-		asking     sync.WaitGroup
-		next       atomic.Int32
-		found      atomic.Pointer[member]
-		unanswered atomic.Bool
+		asking         sync.WaitGroup
+		next, answered atomic.Int32
 	)
-	for range min(searchWidth, len(holders)) {
+	for range min(searchWidth, len(members)) {
 		asking.Go(func() {
-			for i := int(next.Add(1)) - 1; i < len(holders) && found.Load() == nil; i = int(next.Add(1)) - 1 {
-				status, _, _ := r.opts.Caller.Call(ctx, &holders[i].Member, call)
-				switch {
-				case status == http.StatusOK:
-					found.CompareAndSwap(nil, holders[i])
-					cancel()
-				case status == 0 || status >= http.StatusBadGateway:
-					unanswered.Store(true)
+			for i := int(next.Add(1)) - 1; i < len(members) && ctx.Err() == nil; i = int(next.Add(1)) - 1 {
+				if ask(ctx, members[i]) {
+					answered.Add(1)
 				}
 			}
 		})
 	}
 	asking.Wait()
-	owner = found.Load()
-	if owner != nil {
-		r.owners.record(id, owner.Target)
-	}
-	return owner, !unanswered.Load()
+	return int(answered.Load()) == len(members)
 }

@@ -130,20 +130,23 @@ func (p *Plan) stale() bool { return p.view != p.router.view.Load() }
 
 func (p *Plan) decode() *openai.Error {
 	head, body := p.request.Head, p.request.Body
+	if p.Route.Is(openai.Media) {
+		p.Route = p.Route.ForContent(head.Header.Get("content-type"))
+	}
 	switch {
 	case p.Route.Is(openai.JSON):
 		if err := p.decoded.Decode(body); err != nil {
 			return openai.Errorf(http.StatusBadRequest, "invalid_json", "%v", err)
 		}
 		p.Route = p.Route.Judge(&p.decoded)
-		p.decoded.InputIsMessage = p.Route.Is(openai.CreatesResponse)
+		p.decoded.InputIsMessage = p.Route.Is(openai.CreatesResponse | openai.ReadsResponse)
 	case p.Route.Is(openai.Multipart):
 		if err := p.decoded.DecodeForm(body, string(head.Header.Get("content-type"))); err != nil {
 			return openai.Errorf(http.StatusBadRequest, "invalid_form", "%v", err)
 		}
 	case p.Route.Is(openai.Extra) && len(body) > 0:
 		// Nothing is known of these bodies, but one that names a model should reach that model.
-		if p.decoded.Decode(body) != nil {
+		if p.decoded.Decode(body) != nil && p.decoded.DecodeForm(body, string(head.Header.Get("content-type"))) != nil {
 			p.decoded.Reset()
 		}
 	default:
@@ -214,6 +217,10 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 	if !p.Route.Is(openai.Generates | openai.WebSocket) {
 		ask.MaxOutputTokens = 1
 	}
+	if p.Route.Is(openai.Media) {
+		// The first byte of sound is not the end of a prefill, and must not teach its rate.
+		ask.ByLoad, ask.Streamed = true, false
+	}
 	if c.model.Parent != "" {
 		ask.Adapter = c.name
 	}
@@ -243,9 +250,13 @@ func (p *Plan) header(name string) []byte {
 
 // call describes a request of our own, made for this client's sake.
 func (p *Plan) call(method, path string) Call {
-	call := Call{Method: method, Path: path, Timeouts: &p.view.Timeouts}
-	if p.request.Access.Key == nil {
-		call.Authorization = string(p.header("authorization"))
+	return p.request.Access.call(p.request.Head, method, path)
+}
+
+func (a *Access) call(head *http1.Request, method, path string) Call {
+	call := Call{Method: method, Path: path, Timeouts: &a.view.Timeouts}
+	if a.Key == nil {
+		call.Authorization = string(head.Header.Get("authorization"))
 	}
 	return call
 }
@@ -259,7 +270,7 @@ func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model str
 	case !renamed && !decoded.Transfers:
 	case !renamed:
 		body = openai.Rewrite(body)
-	case route.Is(openai.Multipart):
+	case decoded.Form:
 		form, err := openai.RewriteForm(body, string(r.Head.Header.Get("content-type")), model)
 		if err != nil {
 			return nil, nil, openai.Errorf(http.StatusBadRequest, "invalid_form", "%v", err)

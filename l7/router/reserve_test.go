@@ -133,9 +133,9 @@ func TestAnAliasLeavesASideThatFails(t *testing.T) {
 func TestRequestsThatRunNoModelNeverQueue(t *testing.T) {
 	for path, waits := range map[string]bool{
 		"/v1/messages/count_tokens": false, "/tokenize": false, "/detokenize": false, "GET /v1/responses/resp_1": false,
-		"/v1/responses/resp_1/cancel": false, "/v1/embeddings": true, "/v1/audio/speech": true,
+		"/v1/responses/resp_1/cancel": false, "/v1/embeddings": true, "/v1/custom": true,
 	} {
-		run(t, path, Settings{ExtraRoutes: []ExtraRoute{{"POST", "/v1/audio/speech"}}}, alike(1), func(f *fixture) {
+		run(t, path, Settings{ExtraRoutes: []ExtraRoute{{"POST", "/v1/custom"}}}, alike(1), func(f *fixture) {
 			f.target("a").SetLimit(1)
 			f.scheduler.Configure(schedulerWithPoolLimit(1))
 			defer f.hold(chat("m", 0)).Finish(whole)

@@ -56,7 +56,7 @@ type prompt struct {
 }
 
 func hashPrompt(route *openai.Route, decoded *openai.Request, chain *prefix.Builder, model string) prompt {
-	if !route.Is(openai.JSON|openai.Multipart) || route.Is(openai.Cheap) {
+	if !route.Is(openai.JSON|openai.Multipart) || route.Is(openai.Cheap|openai.Media) {
 		return prompt{tokens: 1}
 	}
 	size := decoded.Hash(chain, model)

@@ -202,8 +202,8 @@ func (s *Stream) inspect(content []byte) {
 		return
 	}
 	s.Usage.Scan(content)
-	if s.route.Is(openai.CreatesResponse) {
-		if id := s.finder.Scan(content); id != "" {
+	if s.route.Is(openai.CreatesResponse | openai.CreatesJob) {
+		if id := s.finder.Scan(s.route, content); id != "" {
 			s.observer.Created(id)
 		}
 	}
