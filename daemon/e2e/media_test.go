@@ -8,6 +8,7 @@ import (
 	"net/http/httptest"
 	"slices"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -117,6 +118,28 @@ func TestVideoIsFetchedFromItsMaker(t *testing.T) {
 	}
 	wantBlameless(t, second, maker)
 	wantUntouched(t, text)
+}
+
+func TestVideosAreHandedOverInAnUpgrade(t *testing.T) {
+	t.Parallel()
+	_, endpoints := startFleet(t, 3, omni("demo"))
+	d := install(t, "listen: 127.0.0.1:0\nendpoints: ["+strings.Join(endpoints, ", ")+"]\n")
+	d.WaitHealthy()
+	var paths []string
+	for range 3 {
+		path, _ := makeVideo(t, d, "a")
+		paths = append(paths, path)
+	}
+	d.Client.CloseIdleConnections()
+	old := d.PID()
+	d.Signal(syscall.SIGUSR2)
+	eventually(t, "the old process to exit", func() bool { return !daemontest.Running(old) })
+	for _, path := range paths {
+		want(t, d.Do(http.MethodGet, d.URL+path+"/content", ""), 200, engine.Medium("a"))
+	}
+	if searches := d.Metric("warmpath_response_owner_searches_total"); searches != 0 {
+		t.Errorf("the successor searched for %v jobs", searches)
+	}
 }
 
 func TestVideosOfAllEnginesAreListed(t *testing.T) {
