@@ -22,7 +22,7 @@ func (c *call) messages() error {
 	if err != nil {
 		return err
 	}
-	return c.generate(g, messagesFormat{llama: c.isLlama()})
+	return c.generate(g, messagesFormat{llama: c.isLlama(), sglang: c.engine.opts.Flavor == SGLang})
 }
 
 func (c *call) countTokens() error {
@@ -34,11 +34,14 @@ func (c *call) countTokens() error {
 }
 
 // messagesFormat spells Anthropic's Messages API, whose input_tokens leaves out the cached ones.
-type messagesFormat struct{ llama bool }
+type messagesFormat struct{ llama, sglang bool }
 
 func (f messagesFormat) usage(g *generation, output int) object {
 	usage := object{"input_tokens": len(g.prompt.tokens) - g.cached, "cache_read_input_tokens": g.cached, "output_tokens": output}
-	if !f.llama {
+	if f.sglang && g.cached == 0 {
+		delete(usage, "cache_read_input_tokens")
+	}
+	if !f.llama && !f.sglang {
 		usage["cache_creation_input_tokens"] = 0
 	}
 	return usage

@@ -58,6 +58,7 @@ func (c *call) llamaCompletion() error {
 	spell := func(g *generation, text string, final bool) object {
 		answer := object{"content": text, "stop": final}
 		if final {
+			answer["tokens_evaluated"] = len(g.prompt.tokens)
 			answer["timings"] = object{"cache_n": g.cached, "prompt_n": len(g.prompt.tokens) - g.cached, "predicted_n": g.output}
 		}
 		return answer

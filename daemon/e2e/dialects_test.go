@@ -121,3 +121,23 @@ func TestPrefillWaitsForDecodeRoom(t *testing.T) {
 		}
 	})
 }
+
+func TestSGLangsMissesAreCounted(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{Flavor: engine.SGLang})
+	d := front(t, "", e.URL)
+	var prompt, cached int
+	for _, route := range []promptRoute{{"/v1/messages", userMessage}, {chatPath, userMessage}, {"/generate", `"text":"TEXT"`}} {
+		for _, topic := range []int{1, 1, 2, 3} {
+			wantStatus(t, d.Post(route.path, route.body(len(route.path)*10+topic, 0)), 200)
+			// Until its first hit, the engine may be one that never tells.
+			if last := e.Last(); cached+last.CachedTokens > 0 {
+				prompt, cached = prompt+last.PromptTokens, cached+last.CachedTokens
+			}
+		}
+	}
+	gotPrompt, gotCached := d.Metric("warmpath_cache_confirmed_prompt_tokens_total"), d.Metric("warmpath_cache_confirmed_tokens_total")
+	if cached == 0 || int(gotPrompt) != prompt || int(gotCached) != cached {
+		t.Errorf("counted %v of %v, want %d of %d", gotCached, gotPrompt, cached, prompt)
+	}
+}

@@ -169,14 +169,15 @@ func (x *exchange) relay(l *leg, first []byte) failure {
 		outcome.End = router.ClientLeft
 	}
 	outcome.Status, outcome.Committed = s.Status(), s.Committed()
-	if s.Usage.CachedKnown {
-		outcome.PromptTokens, outcome.CachedTokens = s.Usage.PromptTokens, s.Usage.CachedTokens
-	}
+	outcome.SetUsage(&s.Usage)
 	// The lease and the connection go back before the last write, so that the client's next request finds them.
 	buffer := conn.KeepBuffer()
 	defer buffer.Free()
 	l.hangUp(s.Drained())
 	l.Finish(outcome)
+	if outcome.CachedOmitted && !l.Outcome().CachedOmitted {
+		s.Usage.CachedKnown = true
+	}
 	if step != stream.Ended && !s.Committed() {
 		return failure{leg: l, denied: refused}
 	}

@@ -112,9 +112,8 @@ func (l *leg) prefill(route *openai.Route, body []byte) (_ *prefillAnswer, ok bo
 	ok = outcome.Status < 300
 	if ok {
 		var usage openai.Usage
-		if usage.Scan(a.body); usage.CachedKnown {
-			outcome.PromptTokens, outcome.CachedTokens = usage.PromptTokens, usage.CachedTokens
-		}
+		usage.ScanRoute(route, a.body)
+		outcome.SetUsage(&usage)
 		l.FirstToken()
 	}
 	l.Finish(outcome)

@@ -82,6 +82,8 @@ type routeHistory struct {
 	// proven is set by the first success.
 	proven   atomic.Bool
 	failures atomic.Int32
+	// reportsHits is set by the first usage that counts cached tokens.
+	reportsHits atomic.Bool
 	// avoidUntil is in Unix nanoseconds, or zero.
 	avoidUntil atomic.Int64
 }

@@ -40,8 +40,14 @@ type Outcome struct {
 	Local bool
 	// Committed is set once the client has had an event or a byte of a body, which rules out a retry.
 	Committed bool
-	// PromptTokens and CachedTokens are the engine's usage, if it gave both.
+	// PromptTokens and CachedTokens are the engine's usage. CachedOmitted is set if it gave only the first.
 	PromptTokens, CachedTokens int
+	CachedOmitted              bool
+}
+
+// SetUsage takes the counts that a response gave.
+func (o *Outcome) SetUsage(u *openai.Usage) {
+	o.PromptTokens, o.CachedTokens, o.CachedOmitted = u.PromptTokens, u.CachedTokens, u.PromptTokens > 0 && !u.CachedKnown
 }
 
 // A Lease is one attempt's place on an endpoint. It must not be copied. One goroutine uses it at a
@@ -87,7 +93,7 @@ func (l *Lease) Member() *Member { return &l.member.Member }
 // Splits reports whether the endpoint only prefills, so that the attempt needs Plan.Pair.
 func (l *Lease) Splits() bool { return l.splits }
 
-// Outcome is what Finish was given.
+// Outcome is what Finish was given, with what an omission in its usage is known to mean.
 func (l *Lease) Outcome() Outcome { return l.outcome }
 
 // Sending reports that the request is about to go out.
@@ -153,6 +159,7 @@ func (l *Lease) Finish(o Outcome) {
 	if l.member == nil || l.finished {
 		return
 	}
+	o = l.settleUsage(o)
 	l.finished, l.outcome = true, o
 	l.stopWaiting()
 	release := (*scheduler.Ticket).Fail
@@ -166,7 +173,7 @@ func (l *Lease) Finish(o Outcome) {
 		l.judgeError(o.Status)
 	case o.End == Answered:
 		l.succeeded()
-		if l.member.Role != RoleDecode && !l.route.Is(openai.Cheap|openai.Media) {
+		if l.member.Role != RoleDecode && !l.route.Is(openai.Cheap|openai.Media) && !o.CachedOmitted {
 			l.ticket.Usage(o.PromptTokens, o.CachedTokens)
 		}
 		release = (*scheduler.Ticket).Release

@@ -41,9 +41,10 @@ type Target struct {
 	Connections Connections
 
 	// Leases write the rest.
-	routes   [openai.RouteCount]routeHistory
-	ttftNext atomic.Uint32
-	ttfts    [recentTTFTs]atomic.Int64
+	routes          [openai.RouteCount]routeHistory
+	chatReportsHits atomic.Bool
+	ttftNext        atomic.Uint32
+	ttfts           [recentTTFTs]atomic.Int64
 }
 
 // NewTarget returns a target with no history.
@@ -68,7 +69,9 @@ func (t *Target) Retire() {
 // Restarted forgets what the engine had cached, and which routes it was found to serve.
 func (t *Target) Restarted() {
 	t.Endpoint.Restarted()
+	t.chatReportsHits.Store(false)
 	for i := range t.routes {
+		t.routes[i].reportsHits.Store(false)
 		t.routes[i].proven.Store(false)
 		t.routes[i].forget()
 	}

@@ -201,7 +201,7 @@ func (s *Stream) inspect(content []byte) {
 	if s.status >= 300 {
 		return
 	}
-	s.Usage.Scan(content)
+	s.Usage.ScanRoute(s.route, content)
 	if s.route.Is(openai.CreatesResponse | openai.CreatesJob) {
 		if id := s.finder.Scan(s.route, content); id != "" {
 			s.observer.Created(id)
