@@ -59,6 +59,10 @@ type Options struct {
 	// Omni mounts vllm-omni's routes for images, speech and video as well.
 	Omni bool
 
+	// AutoTruncate and Priorities are SGLang's --allow-auto-truncate and --enable-priority-scheduling.
+	// Without the second, it refuses a priority, as with --abort-on-priority-when-disabled.
+	AutoTruncate, Priorities bool
+
 	// Role and Link make the engine one side of a prefill/decode pair.
 	Role Role
 	Link *Link

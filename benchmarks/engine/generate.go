@@ -54,6 +54,10 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 	if !limited {
 		output = c.engine.opts.OutputTokens
 	}
+	if c.engine.opts.AutoTruncate {
+		p.tokens = p.tokens[:min(len(p.tokens), maxLen-1)]
+		output = min(output, maxLen-len(p.tokens))
+	}
 	// llama.cpp stops at the end of its context. So does vLLM, unless the limit alone is beyond it.
 	if !limited || c.isLlama() || c.engine.opts.Flavor == VLLM && output <= maxLen && output > 0 {
 		output = max(1, min(output, maxLen-len(p.tokens)))
@@ -61,6 +65,8 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 	switch {
 	case len(p.tokens) == 0:
 		return nil, refuse(http.StatusBadRequest, "The prompt is empty.")
+	case c.engine.opts.Flavor == SGLang && !c.engine.opts.Priorities && c.fields["priority"] != nil:
+		return nil, refuse(http.StatusServiceUnavailable, "Priorities are disabled.")
 	case output < 1:
 		return nil, refuse(http.StatusBadRequest, "%s must be at least 1.", keys[0])
 	case output > maxLen-len(p.tokens):

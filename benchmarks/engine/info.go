@@ -26,6 +26,13 @@ func (c *call) clearCache() error {
 	return c.ok()
 }
 
+func (c *call) sglangInfo() error {
+	opts := &c.engine.opts
+	c.json(http.StatusOK, object{"allow_auto_truncate": opts.AutoTruncate, "enable_priority_scheduling": opts.Priorities,
+		"schedule_low_priority_values_first": false, "default_priority_value": nil})
+	return nil
+}
+
 func (c *call) version() error {
 	c.json(http.StatusOK, object{"version": "0.0.0+simulated"})
 	return nil

@@ -58,6 +58,7 @@ func routeTable(flavor Flavor) []route {
 			withJSON((*call).sglangGenerate, "/generate"),
 			routes(http.MethodGet, (*call).openAPI, "/openapi.json"),
 			routes(http.MethodGet, (*call).ok, "/ready", "/health_generate"),
+			routes(http.MethodGet, (*call).sglangInfo, "/server_info"),
 			routes(http.MethodGet, (*call).sglangLoads, "/v1/loads"),
 			routes(http.MethodGet, (*call).clearCache, "/flush_cache"))
 	case LlamaCpp:

@@ -71,7 +71,7 @@ func TestVLLM(t *testing.T) {
 	t.Run("corpus templates", func(t *testing.T) { checkCorpusTemplates(t, engines[0]) })
 	t.Run("usage", func(t *testing.T) { checkUsage(t, balance(t, daemontest.Options{Endpoints: urls[:1]})) })
 	t.Run("limits", func(t *testing.T) {
-		checkLimits(t, balance(t, daemontest.Options{Endpoints: urls, YAML: tokenizerYAML(t) + "clients: {allow_long_output: true}"}), urls[0])
+		checkLimits(t, balance(t, daemontest.Options{Endpoints: urls, YAML: tokenizerYAML(t)}), urls[0])
 	})
 	t.Run("cancellation", func(t *testing.T) { checkCancellation(t, start(t), "vllm:num_requests_running", engines) })
 	t.Run("simulator", func(t *testing.T) { checkSimulator(t, engine.VLLM, urls[0]) })

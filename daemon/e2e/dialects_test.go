@@ -2,9 +2,11 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"warmpath/benchmarks/engine"
+	"warmpath/daemon/daemontest"
 )
 
 func TestWhatVLLMCannotTransferGoesWholeToADecodeEngine(t *testing.T) {
@@ -139,5 +141,45 @@ func TestSGLangsMissesAreCounted(t *testing.T) {
 	gotPrompt, gotCached := d.Metric("warmpath_cache_confirmed_prompt_tokens_total"), d.Metric("warmpath_cache_confirmed_tokens_total")
 	if cached == 0 || int(gotPrompt) != prompt || int(gotCached) != cached {
 		t.Errorf("counted %v of %v, want %d of %d", gotCached, gotPrompt, cached, prompt)
+	}
+}
+
+func TestClientCannotOutrankItsClassInTheEngine(t *testing.T) {
+	t.Parallel()
+	keyed := func(e *engine.Server) *balancer {
+		return daemontest.Start(t, options{
+			Endpoints: urls(e), YAML: "clients: {api_keys: [{file: batch, priority: low}, {file: chat, priority: high}, {file: plain}]}",
+			Files: map[string]string{"batch": "batch-secret", "chat": "chat-secret", "plain": "plain-secret"},
+		})
+	}
+	send := func(d *balancer, key string, asked int) {
+		wantReply(t, d.Post(chatPath, with(hello.JSON(), fmt.Sprint(`"priority":`, asked)), "X-Api-Key", key, "X-Vllm-Priority", fmt.Sprint(asked)), hello)
+	}
+	vllm := startEngine(t, engine.Options{})
+	d := keyed(vllm)
+	for key, want := range map[string]string{"batch-secret": "[1] ", "chat-secret": "[-1] ", "plain-secret": "[-9] -9"} {
+		send(d, key, -9)
+		if got := fmt.Sprint(vllm.Last().Header.Values("X-Vllm-Priority"), " ", fields(t, vllm.Last().Body)["priority"]); got != want {
+			t.Errorf("vLLM got %q for %s, want %q", got, key, want)
+		}
+	}
+	for priorities, want := range map[bool]string{true: "2", false: ""} {
+		sglang := startEngine(t, engine.Options{Flavor: engine.SGLang, Priorities: priorities})
+		send(keyed(sglang), "chat-secret", 99)
+		if got := sglang.Last(); fields(t, got.Body)["priority"] != want || got.Header.Get("X-Vllm-Priority") != "" {
+			t.Errorf("SGLang got %s with %v, want the priority %q", got.Body, got.Header, want)
+		}
+	}
+}
+
+func TestSGLangThatTruncatesIsNotSecondGuessed(t *testing.T) {
+	t.Parallel()
+	for truncates, status := range map[bool]int{true: 200, false: 400} {
+		e := startEngine(t, engine.Options{Flavor: engine.SGLang, MaxModelLen: 100, AutoTruncate: truncates})
+		d := front(t, "", e.URL)
+		wantStatus(t, d.Post("/generate", `{"input_ids":[`+strings.Repeat("7,", 200)+`7]}`), status)
+		if !truncates {
+			wantUntouched(t, e)
+		}
 	}
 }

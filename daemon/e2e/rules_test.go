@@ -130,10 +130,10 @@ func TestRequestGoesOnlyWhereItsContextFits(t *testing.T) {
 	t.Parallel()
 	short, long := startEngine(t, engine.Options{MaxModelLen: 1000}), startEngine(t, engine.Options{MaxModelLen: 4000})
 	d := front(t, inTurn+exactly, short.URL, long.URL)
-	for _, body := range []string{sized(991, 10), sized(10, 991), sized(3990, 10)} {
+	for _, body := range []string{sized(991, 10), sized(10, 991), sized(3990, 10), sized(3991, 10)} {
 		wantAlways(t, d, long, completionsPath, body)
 	}
-	wantRefusal(t, d.Post(completionsPath, sized(3991, 10)), 400, "4000", "4001")
+	wantRefusal(t, d.Post(completionsPath, sized(4000, 1)), 400, "4000", "4001")
 	wantUntouched(t, short)
 	for range 4 {
 		wantStatus(t, d.Post(completionsPath, sized(990, 10)), 200)
@@ -151,7 +151,7 @@ func TestLongOutputCanBeLeftToTheEngine(t *testing.T) {
 	short, long := startEngine(t, engine.Options{MaxModelLen: 1000}), startEngine(t, engine.Options{MaxModelLen: 4000})
 	d := front(t, "clients: {allow_long_output: true}\n"+inTurn+exactly, short.URL, long.URL)
 	wantRefusal(t, d.Post(completionsPath, sized(4000, 10)), 400, "4000")
-	if a := d.Post(completionsPath, sized(10, 3995)); a.Endpoint() != long.URL || long.Count() != 1 {
+	if a := d.Post(completionsPath, sized(10, 4005)); a.Endpoint() != long.URL || long.Count() != 1 {
 		t.Errorf("got %s, want the longer engine's own answer", show(a))
 	}
 	wantUntouched(t, short)

@@ -13,6 +13,7 @@ import (
 	"warmpath/daemon/fleet/probe"
 	"warmpath/daemon/kvevents"
 	"warmpath/daemon/membership"
+	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 	"warmpath/l7/upstream"
 )
@@ -67,6 +68,7 @@ type engine struct {
 	// models is what the engine serves: what the operator declares, or else the catalogue's.
 	models      []probe.Model
 	mounted     map[string]bool
+	flags       dialect.Flags
 	routesKnown bool
 	// scrape is the last good one, and scraped its time, which is zero if a later one failed.
 	scrape     *probe.Scrape

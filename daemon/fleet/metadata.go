@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -8,6 +9,7 @@ import (
 	"time"
 
 	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/dialect"
 )
 
 // extrasTimeout bounds how long an engine's metrics or OpenAPI document can delay its first request.
@@ -110,10 +112,16 @@ func served(declared []string, catalogue probe.Catalogue) []probe.Model {
 	return models
 }
 
+// readRoutes reads what changes only with a restart: the routes and the launch options.
 func (e *engine) readRoutes(in probeInput) {
 	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
 	paths, err := in.client.Routes(ctx)
+	e.fleet.mu.Lock()
+	speaks := dialect.Make(e.kind()).Dialect()
+	e.fleet.mu.Unlock()
+	flags, flagsErr := in.client.Flags(ctx, speaks)
+	err = cmp.Or(err, flagsErr)
 	var mounted map[string]bool
 	if len(paths) > 0 {
 		mounted = make(map[string]bool, len(paths))
@@ -124,8 +132,8 @@ func (e *engine) readRoutes(in probeInput) {
 	e.record(func() {
 		e.note(probeRoutes, err)
 		e.routesKnown = err == nil && e.restarts == in.restarts
-		if !maps.Equal(mounted, e.mounted) {
-			e.mounted = mounted
+		if !maps.Equal(mounted, e.mounted) || flags != e.flags {
+			e.mounted, e.flags = mounted, flags
 			e.revision++
 		}
 	})

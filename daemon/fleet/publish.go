@@ -60,7 +60,7 @@ func (e *engine) describe() router.Member {
 		Models: make([]router.Model, len(e.models)), Mounted: e.mounted,
 		Declared: make(map[string]router.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
 	}
-	m.AnyModel = e.spec.AnyModel
+	m.AnyModel, m.Flags = e.spec.AnyModel, e.flags
 	if e.spec.Role != "both" {
 		m.Role = router.Role(e.spec.Role)
 	}

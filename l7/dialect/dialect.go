@@ -14,8 +14,16 @@ type Make string
 type Dialect struct {
 	// BadRequestIs500 is set if it answers 500 to faults of the client's, such as an image for a text model.
 	BadRequestIs500 bool
-	// ClampsOutput is set if it takes any output limit, and stops when its context is full.
-	ClampsOutput bool
+	// ClampsOutput is set if it takes an output limit that the prompt leaves no room for, and stops when its
+	// context is full. RefusesLimitOverContext is set if it still refuses one that exceeds the whole context.
+	ClampsOutput, RefusesLimitOverContext bool
+	// TruncatesPrompt is set if it always cuts a prompt that doesn't fit.
+	TruncatesPrompt bool
+	// ReadsPriorityHeader is set if it takes PriorityHeader, and a body's "priority" in the same sense.
+	ReadsPriorityHeader bool
+	// FlagsPath, if set, is where it tells its launch options, which ParseFlags reads.
+	FlagsPath  string
+	ParseFlags func([]byte) Flags
 	// RanksByPosition is set if a request names a data-parallel rank by its position among those of that
 	// server, while metrics and the ports of KV events go by its number in the whole deployment.
 	RanksByPosition bool
@@ -30,6 +38,23 @@ type Dialect struct {
 	adapterNaming func(*openai.Route) AdapterNaming
 	// RankKey, if set, returns the key of the body that must hold the rank on a route which ignores the header.
 	RankKey func(*openai.Route) string
+}
+
+// Flags are the launch options of one engine that change how it takes requests.
+type Flags struct {
+	// TruncatesPrompt is set if it cuts a prompt, and an output, that doesn't fit.
+	TruncatesPrompt bool
+	// PriorityOrder is 1 if it serves a body's higher "priority" first, -1 if the lower, and 0 if it isn't known to do either.
+	PriorityOrder int64
+	// DefaultPriority is that of a request without one.
+	DefaultPriority    int64
+	HasDefaultPriority bool
+}
+
+// ServesOverlong reports whether an engine answers a request whose prompt and output limit exceed its context.
+func (d *Dialect) ServesOverlong(flags *Flags, promptTokens, outputTokens, contextTokens int) bool {
+	return d.TruncatesPrompt || flags.TruncatesPrompt ||
+		d.ClampsOutput && promptTokens < contextTokens && (outputTokens <= contextTokens || !d.RefusesLimitOverContext)
 }
 
 // Dialect returns the make's rules, which must not be changed. An unknown make has those of Other.

@@ -6,8 +6,9 @@ import "strings"
 const Ollama Make = "ollama"
 
 var ollama = Dialect{
-	FoldName:  foldOllamaName,
-	FoldsKeys: true,
+	FoldName:        foldOllamaName,
+	FoldsKeys:       true,
+	TruncatesPrompt: true,
 }
 
 // foldOllamaName spells a name in full. Ollama's are [scheme://][host/][namespace/]model[:tag][:local],

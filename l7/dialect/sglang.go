@@ -2,6 +2,7 @@ package dialect
 
 import (
 	"bytes"
+	"encoding/json"
 	"math/rand/v2"
 	"strconv"
 	"strings"
@@ -16,6 +17,32 @@ var sglang = Dialect{
 	SplitName:     splitSGLangName,
 	adapterNaming: sglangAdapterNaming,
 	RankKey:       sglangRankKey,
+	FlagsPath:     "/server_info",
+	ParseFlags:    parseSGLangFlags,
+}
+
+func parseSGLangFlags(serverInfo []byte) Flags {
+	var info struct {
+		AutoTruncate bool   `json:"allow_auto_truncate"`
+		Priorities   bool   `json:"enable_priority_scheduling"`
+		LowFirst     bool   `json:"schedule_low_priority_values_first"`
+		Default      *int32 `json:"default_priority_value"`
+	}
+	if json.Unmarshal(serverInfo, &info) != nil {
+		return Flags{}
+	}
+	flags := Flags{TruncatesPrompt: info.AutoTruncate}
+	if !info.Priorities {
+		return flags
+	}
+	flags.PriorityOrder = 1
+	if info.LowFirst {
+		flags.PriorityOrder = -1
+	}
+	if info.Default != nil {
+		flags.DefaultPriority, flags.HasDefaultPriority = int64(*info.Default), true
+	}
+	return flags
 }
 
 // splitSGLangName reads "base:adapter". The served name may itself hold colons, as s3://bucket/m does.
@@ -34,7 +61,8 @@ func splitSGLangName(name, served string) (base, adapter string) {
 // by its bare name, but answers that name from the base model.
 func sglangAdapterNaming(route *openai.Route) AdapterNaming {
 	switch route.Path {
-	case "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v2/embed", "/v1/score", "/invocations":
+	case "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/embeddings", "/v2/embed", "/v1/score", "/invocations",
+		"/v1/decisions", "/v1/systemone":
 		return AdapterAfterBase
 	case "/generate", "/encode", "/classify":
 		return AdapterAsPath

@@ -10,7 +10,10 @@ import (
 const VLLM Make = "vllm"
 
 var vllm = Dialect{
-	RanksByPosition: true,
+	RanksByPosition:         true,
+	ClampsOutput:            true,
+	RefusesLimitOverContext: true,
+	ReadsPriorityHeader:     true,
 }
 
 const nixlPrefillParams = `{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,` +

@@ -1,6 +1,9 @@
 package openai
 
-import "slices"
+import (
+	"slices"
+	"strconv"
+)
 
 // NeedsOneEngine reports whether vLLM would compute anything but one sequence from one prompt's cache:
 // a batch, several samples, a beam search, the prompt's own log probabilities, or turns with tools that
@@ -52,4 +55,16 @@ func (r *Request) readAdapterPath() {
 	} else {
 		r.MixesAdapters = len(names) > 1
 	}
+}
+
+// HasPriority reports whether the body asks for a place in the engine's queue.
+func (r *Request) HasPriority() bool { return r.fields[fieldPriority] != nil }
+
+// Priority is that place, if it is a plain integer. The engines take other spellings too.
+func (r *Request) Priority() (n int64, ok bool) {
+	if !r.HasPriority() {
+		return 0, false
+	}
+	n, err := strconv.ParseInt(view(r.fields[fieldPriority]), 10, 64)
+	return n, err == nil
 }

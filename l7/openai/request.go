@@ -47,6 +47,7 @@ const (
 	fieldSampling
 	fieldEngineArgs
 	fieldTruncate
+	fieldTruncation
 	fieldMediaData
 	fieldSamples
 	fieldBeamSearch
@@ -73,7 +74,7 @@ var fieldsByName = map[string]field{
 	"max_tokens": fieldMaxTokens, "max_output_tokens": fieldMaxOutputTokens, "n_predict": fieldPredict,
 	"sampling_params": fieldSampling, "vllm_xargs": fieldEngineArgs, "truncate_prompt_tokens": fieldTruncate,
 	"n": fieldSamples, "use_beam_search": fieldBeamSearch, "prompt_embeds": fieldPromptEmbeds, "prompt_logprobs": fieldPromptLogprobs,
-	"echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
+	"truncation": fieldTruncation, "echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
 	"image_data": fieldMediaData,
 	"metadata":   fieldMetadata, "prompt_cache_key": fieldCacheKey,
 }
@@ -174,7 +175,7 @@ func (r *Request) interpret() error {
 	r.CacheSalt, _ = text(f[fieldSalt])
 	r.PreviousResponseID, _ = text(f[fieldPrevious])
 	r.Stream = truth(f[fieldStream])
-	r.Truncates = f[fieldTruncate] != nil
+	r.Truncates = f[fieldTruncate] != nil || string(f[fieldTruncation]) == `"auto"`
 	for _, limit := range f[fieldMaxCompletionTokens : fieldPredict+1] {
 		if r.MaxOutputTokens, ok = count(limit); ok {
 			break

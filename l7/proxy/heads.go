@@ -41,7 +41,7 @@ func (x *exchange) appendRequestHead(head []byte, m *router.Member, length int, 
 	for _, f := range r.Header {
 		switch {
 		case r.HopByHop(f), f.Is("host"), f.Is("expect"), f.Is("trailer"), f.Is("x-request-id"):
-		case dialect.IsRoutingHeader(f):
+		case dialect.IsRoutingHeader(f), x.plan.HasClass() && f.Is("x-vllm-priority"):
 		case ownKeys && (f.Is("authorization") || f.Is("x-api-key")):
 		case x.inflated && f.Is("content-encoding"), ours && f.Is("accept-encoding"):
 		default:
@@ -49,6 +49,9 @@ func (x *exchange) appendRequestHead(head []byte, m *router.Member, length int, 
 		}
 	}
 	head = http1.AppendField(head, "X-Request-Id", x.id)
+	if priority, ok := x.plan.HeaderPriority(m); ok {
+		head = http1.AppendNumber(head, dialect.PriorityHeader, priority)
+	}
 	switch {
 	case x.plan.Route.Is(openai.WebSocket):
 		head = append(head, upgradeFields...)

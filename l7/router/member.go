@@ -5,8 +5,9 @@ import "warmpath/l7/dialect"
 // Member is what is known of one endpoint. Once it is published, nothing in it may change.
 type Member struct {
 	Target *Target
-	// Make says whose rules the engine follows.
-	Make dialect.Make
+	// Make says whose rules the engine follows, and Flags how this one was started.
+	Make  dialect.Make
+	Flags dialect.Flags
 	// Healthy is the verdict of the probes. An unhealthy member should keep its last known models.
 	// While one has none, a model that nobody lists gets 503 and not 404.
 	Healthy bool

@@ -134,10 +134,14 @@ func (p *Plan) followAdapterPath(c *choice) {
 
 // reachAdapters keeps the endpoints that would apply the request's adapters, and not answer from the base model.
 func (p *Plan) reachAdapters(c *choice) *openai.Error {
-	naming := func(o offer) dialect.AdapterNaming { return o.dialect.NamesAdapter(p.Route) }
+	applies := func(o offer) bool {
+		// The other namings are edits of a JSON body.
+		naming := o.dialect.NamesAdapter(p.Route)
+		return naming == dialect.AdapterAsModel || naming != dialect.AdapterIgnored && p.decoded.IsJSON
+	}
 	switch {
 	case c.model.Parent != "":
-		if !p.eligible.require(func(o offer) bool { return naming(o) != dialect.AdapterIgnored }, adapterIgnored) {
+		if !p.eligible.require(applies, adapterIgnored) {
 			return openai.Errorf(http.StatusBadRequest, "route_not_supported",
 				"the adapter %.200q can't serve %.200s: on this route its engines would answer from the base model", c.name, p.request.Head.Path).About("model")
 		}

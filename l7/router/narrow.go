@@ -78,7 +78,8 @@ func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
 	if !p.Route.Is(openai.JSON) || p.Route.Is(openai.Cheap|openai.Media) {
 		return nil
 	}
-	certain := prompt.exact && p.decoded.Batch <= 1 && !p.decoded.Truncates
+	// A pooling model may fill its context, or take a longer input in pieces.
+	certain := prompt.exact && p.decoded.Batch <= 1 && !p.decoded.Truncates && p.Route.Is(openai.Generates)
 	needed := prompt.mostTokens() + p.decoded.MaxOutputTokens
 	if certain {
 		needed = prompt.tokens + max(p.decoded.MaxOutputTokens, 1)
@@ -101,7 +102,8 @@ func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
 	}
 	if certain && needed > longest {
 		if p.eligible.prefer(func(o offer) bool {
-			return (o.dialect.ClampsOutput || p.view.AllowLongOutput) && o.room() == longest && prompt.tokens < longest
+			return o.room() == longest && (p.view.AllowLongOutput && prompt.tokens < longest ||
+				o.dialect.ServesOverlong(&o.Flags, prompt.tokens, p.decoded.MaxOutputTokens, longest))
 		}, shortContext) {
 			return nil
 		}

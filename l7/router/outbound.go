@@ -1,6 +1,7 @@
 package router
 
 import (
+	"warmpath/l7/dialect"
 	"warmpath/l7/openai"
 )
 
@@ -19,6 +20,9 @@ func (p *Plan) bodyFor(m *member) []byte {
 			edits = append(edits, openai.Edit{Key: key, Value: []byte(m.Target.Rank)})
 		}
 	}
+	if p.hasClass {
+		edits = append(edits, m.dialect.PriorityEdits(&m.Flags, p.ask.Priority, p.Route, d)...)
+	}
 	if d.ModelInOtherCase != "" && m.dialect.FoldsKeys && c.name != "" {
 		// The engine takes the last such key, and a key that the body lacks is added at its end.
 		body = openai.Rewrite(body, openai.Edit{Key: "model"})
@@ -36,4 +40,16 @@ func (m *member) adapterBase(c *choice) string {
 		return parent
 	}
 	return c.model.Parent
+}
+
+// HasClass reports whether a key or a header has given the request a priority class. If so, the client's own
+// dialect.PriorityHeader must go no further.
+func (p *Plan) HasClass() bool { return p.hasClass }
+
+// HeaderPriority is the value of dialect.PriorityHeader for a member, if it is to get one.
+func (p *Plan) HeaderPriority(m *Member) (value int64, ok bool) {
+	if !p.hasClass || !m.Make.Dialect().ReadsPriorityHeader {
+		return 0, false
+	}
+	return dialect.HeaderPriority(p.ask.Priority, p.header("x-vllm-priority"), &p.decoded), true
 }

@@ -82,6 +82,7 @@ type planned struct {
 	prompt prompt
 	// commonBody has the edits that every engine gets.
 	commonBody []byte
+	hasClass   bool
 	ask        scheduler.Request
 	// eligible could serve the request if they are up, and candidates can take this attempt.
 	eligible, candidates selection
@@ -237,6 +238,7 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 	}
 	// A class that doesn't exist is the normal one.
 	ask.Priority, _ = admission.ParsePriority(class)
+	p.hasClass = class != ""
 	return ask
 }
 
