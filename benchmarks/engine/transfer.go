@@ -110,6 +110,9 @@ func (c *call) joinRoom(g *generation, rank int, l leg) (leg, error) {
 	if err != nil || id < 0 || c.fields["bootstrap_host"] == nil {
 		return l, refuse(http.StatusBadRequest, "A disaggregated request needs bootstrap_host and an integer bootstrap_room.")
 	}
+	if samples, _ := c.number("n"); samples > 1 {
+		return l, refuse(http.StatusBadRequest, "Several samples would share one bootstrap_room.")
+	}
 	link, role := c.engine.opts.Link, c.engine.opts.Role
 	if role == Prefill && c.fields["disagg_prefill_dp_rank"] == nil && id%int64(len(c.process.ranks)) != int64(rank) {
 		return l, refuse(http.StatusInternalServerError, "bootstrap_room %d belongs to another rank than %d.", id, rank)

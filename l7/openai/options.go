@@ -11,13 +11,18 @@ import (
 // vLLM would apply them to each of these.
 func (r *Request) NeedsOneEngine() bool {
 	f := &r.fields
-	samples, _ := count(f[fieldSamples])
-	nativeSamples, _ := count(member(f[fieldSampling], "n"))
 	embeddings := f[fieldPromptEmbeds]
-	return r.Batch > 1 || max(samples, nativeSamples) > 1 || truth(f[fieldBeamSearch]) ||
+	return r.Batch > 1 || r.SeveralSamples() || truth(f[fieldBeamSearch]) ||
 		embeddings != nil && (embeddings[0] == '[' || f[fieldPrompt] != nil) ||
 		truth(f[fieldEcho]) || f[fieldPromptLogprobs] != nil || member(f[fieldSampling], "prompt_logprobs") != nil ||
 		f[fieldMessages] == nil && hasEngineTool(f[fieldTools])
+}
+
+// SeveralSamples reports whether the request asks for more than one answer to a prompt.
+func (r *Request) SeveralSamples() bool {
+	samples, _ := count(r.fields[fieldSamples])
+	nativeSamples, _ := count(member(r.fields[fieldSampling], "n"))
+	return max(samples, nativeSamples) > 1
 }
 
 // hasEngineTool reports whether a Responses request offers a tool that vLLM's tool server may run.

@@ -116,6 +116,11 @@ var table = [...]Route{
 	{Name: "chat", Method: "POST", Path: "/chat/completions", Traits: JSON | Generates | Chat},
 	{Name: "embeddings", Method: "POST", Path: "/embedding", Traits: JSON},
 	{Name: "embeddings", Method: "POST", Path: "/embeddings", Traits: JSON},
+	{Name: "responses", Method: "POST", Path: "/responses", Traits: JSON | Generates | CreatesResponse},
+	{Name: "rerank", Method: "POST", Path: "/reranking", Traits: JSON},
+	{Name: "rerank", Method: "POST", Path: "/v1/reranking", Traits: JSON},
+	{Name: "transcriptions", Method: "POST", Path: "/audio/transcriptions", Traits: Multipart | Generates},
+	{Name: "tokenize", Method: "POST", Path: "/apply-template", Traits: JSON | Cheap},
 
 	// vLLM's and SGLang's additions to the APIs.
 	{Name: "chat_batch", Method: "POST", Path: "/v1/chat/completions/batch", Traits: JSON | Generates},

@@ -79,7 +79,11 @@ func (a *Access) listModels() ([]byte, *openai.Error) {
 	}{"list", cards}
 	if id != nil {
 		name, _ := url.PathUnescape(string(id))
-		if i := slices.IndexFunc(cards, func(c card) bool { return c.ID == name }); i >= 0 {
+		listed := name
+		if m := v.model(name); m != nil && m.ID != "" && v.Aliases[name] == nil {
+			listed = m.ID
+		}
+		if i := slices.IndexFunc(cards, func(c card) bool { return c.ID == listed }); i >= 0 {
 			answer = cards[i]
 		} else if c, ok := aliasCard(name, v.alias(name), cards); ok {
 			answer = c

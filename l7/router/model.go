@@ -108,15 +108,18 @@ func (v *view) assumeModel(route *openai.Route, owner *member) (choice, *openai.
 	if owner != nil || !route.Is(openai.JSON|openai.Multipart|openai.Media) {
 		return c, nil
 	}
-	for _, m := range v.members {
-		switch {
-		case m.base == "" || m.obstacles[route.Index] != noObstacle:
-		case c.name == "":
-			c.name, c.model = m.base, v.model(m.base)
-		case !m.lists(c.name):
-			return c, openai.Errorf(http.StatusBadRequest, "model_required",
-				"several models are served here, so the request must name one of: %s", v.available()).About("model")
+	serves := func(m *member) bool { return m.base != "" && m.obstacles[route.Index] == noObstacle }
+	first := slices.IndexFunc(v.members, serves)
+	if first < 0 {
+		return c, nil
+	}
+	// An engine may serve its model under several names, of which the others need share only one.
+	for _, listed := range v.members[first].Models {
+		if listed.Parent == "" && !slices.ContainsFunc(v.members, func(m *member) bool { return serves(m) && !m.lists(listed.ID) }) {
+			c.name, c.model = listed.ID, v.model(listed.ID)
+			return c, nil
 		}
 	}
-	return c, nil
+	return c, openai.Errorf(http.StatusBadRequest, "model_required",
+		"several models are served here, so the request must name one of: %s", v.available()).About("model")
 }

@@ -10,6 +10,9 @@ import (
 	"warmpath/l7/openai"
 )
 
+// maxRespeltBytes bounds the work that a name can cause for each member. No listed name is longer.
+const maxRespeltBytes = 4096
+
 // unlistedModel returns what a name that no member lists can reach, or nil.
 func (v *view) unlistedModel(name string) *model {
 	if found := v.respelt(name); found != nil {
@@ -23,6 +26,9 @@ func (v *view) unlistedModel(name string) *model {
 
 // respelt returns the model that some engine means by a name which none lists, or nil.
 func (v *view) respelt(name string) *model {
+	if len(name) > maxRespeltBytes {
+		return nil
+	}
 	// otherBase is the reading of "base:adapter" by an engine that serves another base, which it ignores.
 	var otherBase string
 	for _, m := range v.members {

@@ -148,3 +148,9 @@ func TestEndpointThatTakesAnyModel(t *testing.T) {
 		}
 	})
 }
+
+func TestRequestWithoutAModelTakesTheNameThatAllShare(t *testing.T) {
+	run(t, "", Settings{}, []Member{serving("old", "m"), serving("m")}, func(f *fixture) {
+		f.wantSent([]sentCase{{chatPath, `{}`, "ab", ""}})
+	})
+}

@@ -117,3 +117,19 @@ func TestPair(t *testing.T) {
 		}
 	})
 }
+
+func TestWhatCannotBeSplitAvoidsPrefillEndpoints(t *testing.T) {
+	half := func(role Role, protocol Protocol) Member {
+		return serving("m").with(func(m *Member) { m.Role, m.Protocol = role, protocol })
+	}
+	sglang := []Member{half(RolePrefill, ProtocolSGLang), half(RoleDecode, ProtocolSGLang), serving("m")}
+	run(t, "sglang", Settings{}, sglang, func(f *fixture) {
+		f.wantSent([]sentCase{{chatPath, `{"n":1}`, "ac", ""}, {chatPath, `{"n":2}`, "c", ""}, {"/generate", `{"text":["a","b"]}`, "ac", ""}})
+	})
+	run(t, "sglang is left to refuse", Settings{}, sglang[:2], func(f *fixture) {
+		f.wantSent([]sentCase{{chatPath, `{"n":2}`, "a", ""}})
+	})
+	run(t, "nixl", Settings{}, []Member{half(RolePrefill, ProtocolNIXL), half(RoleDecode, ProtocolNIXL)}, func(f *fixture) {
+		f.wantSent([]sentCase{{chatPath, `{}`, "a", ""}, {"/v1/chat/completions/batch", `{}`, "b", ""}, {"/v1/embeddings", `{}`, "ab", ""}})
+	})
+}

@@ -119,6 +119,10 @@ func (p *Plan) gather(role Role) bool {
 	} else if p.choice.model.halves && p.splits() {
 		c.require(starters(c.offers, p.decoded.NeedsOneEngine()), noPartner)
 	}
+	// SGLang refuses to split several samples, and a route that can't be split would decode on a prefill engine.
+	if role == RoleBoth && p.choice.model.halves && p.Route.Is(openai.Generates) && (!p.splits() || p.decoded.SeveralSamples()) {
+		c.prefer(func(o offer) bool { return o.status().Usable() && o.servesWhole() }, noPartner)
+	}
 	if p.router.avoiding[p.Route.Index].Load() {
 		c.prefer(func(o offer) bool { return o.status().Usable() && !o.Target.routes[p.Route.Index].avoided() }, failsRoute)
 	}
@@ -160,6 +164,10 @@ func starters(offers []offer, needsOneEngine bool) func(offer) bool {
 		}
 		return true
 	}
+}
+
+func (m *member) servesWhole() bool {
+	return m.Role == RoleBoth || m.Role == RoleDecode && m.Protocol == ProtocolNIXL
 }
 
 // grant fills in the lease whose ticket has just been issued, and notes the placement.
