@@ -79,7 +79,9 @@ func (p *pick) free() {
 func (p *pick) prefills() bool { return !p.req.DecodeOnly && !p.req.Unlimited }
 
 // byPrefix reports whether caches have a say in the request's placement.
-func (p *pick) byPrefix() bool { return p.settings.Policy == PolicyPrefix && p.prefills() && !p.req.ByLoad }
+func (p *pick) byPrefix() bool {
+	return p.settings.Policy == PolicyPrefix && p.prefills() && !p.req.ByLoad
+}
 
 func (p *pick) mayHold() bool { return p.byPrefix() && p.settings.MaxHold > 0 }
 

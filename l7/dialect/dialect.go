@@ -21,6 +21,8 @@ type Dialect struct {
 	TruncatesPrompt bool
 	// ReadsPriorityHeader is set if it takes PriorityHeader, and a body's "priority" in the same sense.
 	ReadsPriorityHeader bool
+	// priorityRoute, if set, reports the routes whose body may be given a "priority".
+	priorityRoute func(*openai.Route) bool
 	// FlagsPath, if set, is where it tells its launch options, which ParseFlags reads.
 	FlagsPath  string
 	ParseFlags func([]byte) Flags

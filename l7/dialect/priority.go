@@ -30,12 +30,11 @@ func HeaderPriority(class admission.Priority, header []byte, r *openai.Request) 
 // the engine's flags say how it is read.
 func (d *Dialect) PriorityEdits(flags *Flags, class admission.Priority, route *openai.Route, r *openai.Request) []openai.Edit {
 	asked, valid := r.Priority()
-	remove := []openai.Edit{{Key: "priority"}}
-	if flags.PriorityOrder == 0 || route.Is(openai.Cheap|openai.Media) {
+	if flags.PriorityOrder == 0 || d.priorityRoute == nil || !d.priorityRoute(route) {
 		if !r.HasPriority() || d.ReadsPriorityHeader && valid && asked >= int64(admission.Normal-class) {
 			return nil
 		}
-		return remove
+		return []openai.Edit{{Key: "priority"}}
 	}
 
 	// Without a default, a request that has no priority comes last, and Responses assumes 0.
@@ -44,7 +43,7 @@ func (d *Dialect) PriorityEdits(flags *Flags, class admission.Priority, route *o
 	case flags.HasDefaultPriority:
 		ours = flags.DefaultPriority + flags.PriorityOrder*int64(class-admission.Normal)
 	case class == admission.Low && r.HasPriority():
-		return remove
+		return []openai.Edit{{Key: "priority"}}
 	case class == admission.Low:
 		return nil
 	}

@@ -68,4 +68,7 @@ func TestPriorityEdits(t *testing.T) {
 	f(SGLang, lowFirst, high, `{"priority":3}`, `{"priority":3}`)
 	f(SGLang, withDefault, low, `{}`, `{"priority":49}`)
 	f(SGLang, withDefault, high, `{"priority":true}`, `{"priority":51}`)
+
+	route, _ = openai.Find([]byte("/v1/decisions"))
+	f(SGLang, highFirst, high, `{}`, `{}`)
 }

@@ -18,6 +18,7 @@ var sglang = Dialect{
 	adapterNaming: sglangAdapterNaming,
 	RankKey:       sglangRankKey,
 	FlagsPath:     "/server_info",
+	priorityRoute: sglangTakesPriority,
 	ParseFlags:    parseSGLangFlags,
 }
 
@@ -74,6 +75,16 @@ func sglangAdapterNaming(route *openai.Route) AdapterNaming {
 		return AdapterAsModel
 	}
 	return AdapterIgnored
+}
+
+// sglangTakesPriority is an allowlist, because some of the other routes refuse a key that they don't know.
+func sglangTakesPriority(route *openai.Route) bool {
+	switch route.Path {
+	case "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/embeddings", "/v2/embed", "/v1/classify",
+		"/generate", "/encode", "/classify", "/invocations":
+		return true
+	}
+	return false
 }
 
 func sglangRankKey(route *openai.Route) string {

@@ -28,3 +28,14 @@ func TestNeedsOneEngine(t *testing.T) {
 		}
 	}
 }
+
+func TestPeerHintIsRemoved(t *testing.T) {
+	for members, want := range map[string]string{
+		`"custom_params":{"supernode_peer":"h:1","kept":1}`:            `{"custom_params":{"kept":1}}`,
+		`"sampling_params":{"custom_params":{"supernode_peer":"h:1"}}`: `{"sampling_params":{"custom_params":{}}}`,
+	} {
+		if got := string(Rewrite([]byte("{" + members + "}"))); !decoded(t, members).Transfers || got != want {
+			t.Errorf("%s became %s", members, got)
+		}
+	}
+}

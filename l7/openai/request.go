@@ -46,6 +46,7 @@ const (
 	fieldPredict
 	fieldSampling
 	fieldEngineArgs
+	fieldCustomParams
 	fieldTruncate
 	fieldTruncation
 	fieldMediaData
@@ -74,7 +75,7 @@ var fieldsByName = map[string]field{
 	"max_tokens": fieldMaxTokens, "max_output_tokens": fieldMaxOutputTokens, "n_predict": fieldPredict,
 	"sampling_params": fieldSampling, "vllm_xargs": fieldEngineArgs, "truncate_prompt_tokens": fieldTruncate,
 	"n": fieldSamples, "use_beam_search": fieldBeamSearch, "prompt_embeds": fieldPromptEmbeds, "prompt_logprobs": fieldPromptLogprobs,
-	"truncation": fieldTruncation, "echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
+	"custom_params": fieldCustomParams, "truncation": fieldTruncation, "echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
 	"image_data": fieldMediaData,
 	"metadata":   fieldMetadata, "prompt_cache_key": fieldCacheKey,
 }
@@ -186,7 +187,8 @@ func (r *Request) interpret() error {
 			r.MaxOutputTokens, _ = count(member(sampling, "max_new_tokens"))
 		}
 	}
-	r.Transfers = r.Transfers || hidesTransfer(f[fieldSampling], 1) || hidesTransfer(f[fieldEngineArgs], 1)
+	r.Transfers = r.Transfers || hidesTransfer(f[fieldSampling], 1) || hidesTransfer(f[fieldEngineArgs], 1) ||
+		hidesTransfer(f[fieldCustomParams], 1)
 	for _, prompt := range [...][]byte{f[fieldPrompt], f[fieldText], f[fieldInputIDs]} {
 		if first := firstItem(prompt); first == '"' || first == '[' {
 			c := cursor{data: prompt}

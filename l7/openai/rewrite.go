@@ -26,15 +26,16 @@ func Quote(s string) []byte {
 func isTransferKey(key string) bool {
 	switch key {
 	case "kv_transfer_params", "ec_transfer_params", "bootstrap_host", "bootstrap_port", "bootstrap_room",
-		"bootstrap_pair_key", "routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank":
+		"bootstrap_pair_key", "routed_dp_rank", "data_parallel_rank", "disagg_prefill_dp_rank", "supernode_peer":
 		return true
 	}
 	return false
 }
 
-// passesArguments reports the objects, at a given depth, that vLLM also takes such keys from.
+// passesArguments reports the objects, at a given depth, that an engine also takes such keys from.
 func passesArguments(key string, depth int) bool {
-	return depth == 0 && (key == "sampling_params" || key == "vllm_xargs") || depth == 1 && key == "extra_args"
+	return depth == 0 && (key == "sampling_params" || key == "vllm_xargs") || depth == 1 && key == "extra_args" ||
+		depth <= 1 && key == "custom_params"
 }
 
 func hidesTransfer(object []byte, depth int) bool {
