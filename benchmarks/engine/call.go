@@ -56,6 +56,7 @@ func (c *call) isLlama() bool { return c.engine.opts.Flavor == LlamaCpp }
 
 // decode parses the body and finds its model.
 func (c *call) decode() error {
+	c.process.unloaded.Store(false)
 	c.body = bytes.TrimPrefix(c.body, []byte("\ufeff"))
 	if err := numberAPI.Unmarshal(c.body, &c.fields); err != nil || c.fields == nil {
 		if c.isLlama() {

@@ -26,9 +26,11 @@ type Flavor string
 
 // Flavors.
 const (
-	VLLM     Flavor = "vllm"
-	SGLang   Flavor = "sglang"
-	LlamaCpp Flavor = "llamacpp"
+	VLLM        Flavor = "vllm"
+	SGLang      Flavor = "sglang"
+	LlamaCpp    Flavor = "llamacpp"
+	Ollama      Flavor = "ollama"
+	TensorRTLLM Flavor = "tensorrt_llm"
 )
 
 // Options describes an engine. The zero value serves the model "demo" at the reference fleet's speed.
@@ -41,6 +43,8 @@ type Options struct {
 	// FirstRank makes the engine a later node of vLLM's hybrid or external data-parallel mode. Its metrics and
 	// the ports of its events count ranks from there, and its requests from 0.
 	FirstRank int
+	Slots     int    // what llama.cpp says that it runs at once; default 4
+	Root      string // where the base model was loaded from; default /models/NAME
 
 	// Timing holds the cache size and the speeds. See Fast.
 	Timing model.Config
@@ -106,6 +110,7 @@ type process struct {
 	videos    videoStore
 	nextRank  atomic.Uint32
 	woken     atomic.Pointer[chan struct{}] // set while asleep, and closed on waking
+	unloaded  atomic.Bool                   // llama.cpp sleeps, until anything needs its model
 }
 
 // New returns an engine with an empty cache. It starts no goroutine.
@@ -115,6 +120,7 @@ func New(opts Options) *Engine {
 	}
 	opts.MaxModelLen = cmp.Or(opts.MaxModelLen, 1<<20)
 	opts.Flavor = cmp.Or(opts.Flavor, VLLM)
+	opts.Slots = cmp.Or(opts.Slots, 4)
 	opts.Ranks = cmp.Or(opts.Ranks, 1)
 	opts.OutputTokens = cmp.Or(opts.OutputTokens, 16)
 	opts.Timing = model.New(opts.Timing).Config()

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"fmt"
 	"net/http"
 	"slices"
@@ -49,12 +50,15 @@ func (c *call) listModels() error {
 	opts, cards := &c.engine.opts, []any{}
 	for _, name := range slices.Concat(models, adapters) {
 		card := object{"id": name, "object": "model", "created": time.Now().Unix(), "owned_by": opts.Flavor,
-			"root": "/models/" + name, "parent": nil, "max_model_len": opts.MaxModelLen, "permission": []any{}}
+			"root": cmp.Or(opts.Root, "/models/"+name), "parent": nil, "max_model_len": opts.MaxModelLen, "permission": []any{}}
 		if slices.Contains(adapters, name) && len(models) > 0 {
 			card["parent"], card["max_model_len"] = models[0], nil
 		}
-		if opts.Flavor == LlamaCpp {
+		switch opts.Flavor {
+		case LlamaCpp, TensorRTLLM:
 			card = object{"id": name, "object": "model", "created": card["created"], "owned_by": opts.Flavor}
+		case Ollama:
+			card = object{"id": name, "object": "model", "created": c.process.started.Unix(), "owned_by": "library"}
 		}
 		cards = append(cards, card)
 	}
@@ -103,7 +107,7 @@ func (c *call) applyTemplate() error {
 }
 
 func (c *call) llamaProps() error {
-	c.json(http.StatusOK, object{"total_slots": 4, "is_sleeping": false,
+	c.json(http.StatusOK, object{"total_slots": c.engine.opts.Slots, "is_sleeping": c.process.unloaded.Load(),
 		"default_generation_settings": object{"n_ctx": c.engine.opts.MaxModelLen}})
 	return nil
 }
@@ -140,6 +144,7 @@ func (x *exposition) add(name, labels string, value any) {
 }
 
 func (c *call) metrics() error {
+	c.process.unloaded.Store(false)
 	models, adapters := c.engine.served()
 	timing := &c.engine.opts.Timing
 	x := exposition{lines: map[string][]string{}}

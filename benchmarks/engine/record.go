@@ -38,7 +38,8 @@ type Record struct {
 func isProbe(path string) bool {
 	switch path {
 	case "/health", "/health_generate", "/ready", "/ping", "/version", "/load", "/metrics", "/v1/models", "/v1/loads",
-		"/openapi.json", "/props", "/server_info", "/tokenize", "/apply-template":
+		"/openapi.json", "/props", "/server_info", "/tokenize", "/apply-template", "/slots", "/kv_event_sources",
+		"/", "/api/ps", "/api/show":
 		return true
 	}
 	return false

@@ -61,10 +61,15 @@ func routeTable(flavor Flavor) []route {
 			routes(http.MethodGet, (*call).sglangInfo, "/server_info"),
 			routes(http.MethodGet, (*call).sglangLoads, "/v1/loads"),
 			routes(http.MethodGet, (*call).clearCache, "/flush_cache"))
+	case Ollama:
+		return ollamaRoutes(common)
+	case TensorRTLLM:
+		return tensorRTLLMRoutes(common)
 	case LlamaCpp:
 		return slices.Concat(common,
 			withJSON((*call).llamaCompletion, "/completion", "/completions"),
 			withJSON((*call).applyTemplate, "/apply-template"),
+			routes(http.MethodGet, (*call).llamaSlots, "/slots"),
 			routes(http.MethodGet, (*call).llamaProps, "/props"))
 	}
 	return slices.Concat(common,

@@ -40,3 +40,12 @@ func (c *call) addSleepState(x *exposition, labels string) {
 		x.add("vllm:engine_sleep_state", fmt.Sprintf("%s,sleep_state=%q", labels, state), value)
 	}
 }
+
+// Unload does what llama.cpp's --sleep-idle-seconds does. A request, a scrape or a tokenizer call undoes it.
+func (e *Engine) Unload() {
+	e.ClearCache()
+	e.process.Load().unloaded.Store(true)
+}
+
+// Unloaded reports whether the engine still sleeps after Unload.
+func (e *Engine) Unloaded() bool { return e.process.Load().unloaded.Load() }

@@ -2,6 +2,7 @@ package check
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -81,10 +82,14 @@ func (f *findings) addModels(e fleet.Inspection) {
 
 func (f *findings) addMetrics(e fleet.Inspection) {
 	const without = "so only this balancer's own requests count as load"
+	flag := e.Kind.Dialect().Probes.MetricsFlag
 	switch {
+	case errors.Is(e.ScrapeErr, probe.ErrSleeping):
+		f.add("metrics", Note, "%v, and a scrape would wake it", e.ScrapeErr)
+	case e.ScrapeErr != nil && flag != "":
+		f.add("metrics", Note, "%v, %s; start it with %s", e.ScrapeErr, without, flag)
 	case e.ScrapeErr != nil:
-		flag := map[probe.Kind]string{probe.SGLang: "; start it with --enable-metrics", probe.LlamaCpp: "; start it with --metrics"}
-		f.add("metrics", Note, "%v, %s%s", e.ScrapeErr, without, flag[e.Kind])
+		f.add("metrics", Note, "%v, %s", e.ScrapeErr, without)
 	case len(e.Scrape.Ranks) == 0:
 		f.add("metrics", Note, "no known load series, %s", without)
 	default:

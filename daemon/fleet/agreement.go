@@ -67,6 +67,13 @@ func (e *engine) checkAgreement(in probeInput) time.Duration {
 			continue
 		}
 		a := known[model.ID]
+		if model.Unloaded {
+			// It is compared once a request has loaded it.
+			if a.fingerprint != "" {
+				next[model.ID] = a
+			}
+			continue
+		}
 		if a.fingerprint != fingerprint || a.restarts != in.restarts || !a.retry.IsZero() && !time.Now().Before(a.retry) {
 			a = e.compare(in, model.ID, a.Agreement)
 			a.fingerprint = fingerprint
@@ -89,9 +96,12 @@ func (e *engine) checkAgreement(in probeInput) time.Duration {
 
 // compare tokenizes a few prompts both locally and with the engine.
 func (e *engine) compare(in probeInput, model string, last api.Agreement) agreement {
+	if in.kind.Dialect().NoTokenize {
+		return agreement{Agreement: api.Agreement{Verdict: api.VerdictUnverified, Detail: "the engine has no /tokenize"}, restarts: in.restarts}
+	}
 	ctx, cancel := context.WithTimeout(e.ctx, 2*in.probes.Timeout)
 	defer cancel()
-	mismatch, err := e.fleet.opts.Tokenizers.Verify(ctx, model, probe.Tokenizer{Client: in.client, Kind: in.kind})
+	mismatch, err := e.fleet.opts.Tokenizers.Verify(ctx, model, probe.Tokenizer{Client: in.client, Kind: in.kind, Router: in.catalogue.Router})
 	a := agreement{Agreement: api.Agreement{Verdict: api.VerdictAgrees}, restarts: in.restarts}
 	switch {
 	case err != nil:

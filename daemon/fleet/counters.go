@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"errors"
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
@@ -39,7 +40,7 @@ func (e *engine) note(kind probeKind, err error) {
 	switch {
 	case err == nil:
 		e.lastAnswer = time.Now()
-	case probe.Absent(err):
+	case probe.Absent(err), errors.Is(err, probe.ErrNoMetrics), errors.Is(err, probe.ErrSleeping):
 	case probe.Refused(err) && kind != probeHealth && e.metadataFresh:
 		e.healthDue.fire()
 		fallthrough

@@ -112,7 +112,8 @@ func (e *engine) stop() {
 type probeInput struct {
 	client        *probe.Client
 	probes        config.Probes
-	kind          probe.Kind
+	kind          dialect.Make
+	catalogue     probe.Catalogue
 	events        *config.KVEvents
 	metadataFresh bool
 	restarts      int
@@ -121,10 +122,10 @@ type probeInput struct {
 func (e *engine) probeInput() probeInput {
 	e.fleet.mu.Lock()
 	defer e.fleet.mu.Unlock()
-	return probeInput{e.client, e.probes, e.kind(), e.spec.KVEvents, e.metadataFresh, e.restarts}
+	return probeInput{e.client, e.probes, e.kind(), e.catalogue, e.spec.KVEvents, e.metadataFresh, e.restarts}
 }
 
-func (e *engine) kind() probe.Kind {
+func (e *engine) kind() dialect.Make {
 	if e.scrape != nil {
 		return cmp.Or(e.catalogue.Kind, e.scrape.Kind)
 	}

@@ -1,45 +1,61 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"warmpath/daemon/fleet/probe"
+	"warmpath/l7/dialect"
 	"warmpath/l7/rawio"
 )
 
 // healthPaths lists the routes that tell an engine's health, of which the first that it has counts.
-// SGLang's /health would make it generate.
-func healthPaths(configured string, kind probe.Kind) []string {
-	switch {
-	case configured != "":
+func healthPaths(configured string, kind dialect.Make) []string {
+	if configured != "" {
 		return []string{configured}
-	case kind == probe.SGLang:
-		return []string{"/ready", "/v1/models"}
 	}
-	return []string{"/health", "/v1/models"}
+	return []string{cmp.Or(kind.Dialect().Probes.HealthPath, "/health"), "/v1/models"}
 }
 
 // checkHealth probes the engine, after reading its metadata if that is out of date.
 func (e *engine) checkHealth(in probeInput) time.Duration {
 	if in.metadataFresh || e.readMetadata(in) {
-		e.readHealth(in)
+		e.readHealth(e.probeInput())
+	}
+	e.fleet.mu.Lock()
+	defer e.fleet.mu.Unlock()
+	if e.kind().Dialect().Probes.LogsRequests && !e.metadataFresh && probe.Answered(e.errors[probeModels]) {
+		// It is up, and has no model yet.
+		return in.probes.ModelsInterval
 	}
 	return in.probes.Interval
+}
+
+// connectionSuffices reports whether to spare an engine's log a health probe. While it answers the readings
+// of its models, it is enough that its port stays open. The caller holds mu.
+func (e *engine) connectionSuffices() bool {
+	return e.kind().Dialect().Probes.LogsRequests && e.spec.HealthPath == "" && !strings.HasPrefix(e.url, "https:") &&
+		e.healthy && e.failures == 0 && e.errors[probeModels] == nil
 }
 
 func (e *engine) readHealth(in probeInput) {
 	e.fleet.mu.Lock()
 	paths := healthPaths(e.spec.HealthPath, e.kind())
 	i := min(e.absentHealthPaths, len(paths)-1)
+	quiet := e.connectionSuffices()
 	e.fleet.mu.Unlock()
 
 	asked := time.Now()
 	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
+	if quiet && in.client.Connect(ctx) == nil {
+		return
+	}
 	err := in.client.Health(ctx, paths[i])
 	for ; probe.Absent(err) && i+1 < len(paths); i++ {
 		err = in.client.Health(ctx, paths[i+1])

@@ -11,6 +11,7 @@ import (
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
 	"warmpath/daemon/membership"
+	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 )
 
@@ -20,7 +21,7 @@ const inspectAtOnce = 32
 // Inspection is what one round of probes found of an engine.
 type Inspection struct {
 	membership.Endpoint
-	Kind probe.Kind
+	Kind dialect.Make
 	// Models is what the engine serves. If ModelsErr is no answer at all, nothing else was asked.
 	Models    []probe.Model
 	ModelsErr error
@@ -92,7 +93,7 @@ func (e *engine) probeOnce() {
 		if !probe.Answered(e.errors[probeModels]) {
 			return
 		}
-		e.readLoad(e.probeInput())
+		e.readLoad(e.probeInput(), e.probes.Timeout)
 	}
 	e.readHealth(e.probeInput())
 	e.checkAgreement(e.probeInput())

@@ -1,7 +1,9 @@
 package fleet
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -10,9 +12,9 @@ import (
 )
 
 const (
-	// llamaCppScrapePause leaves llama.cpp the quiet second that it needs to notice that the client of a
-	// request without streaming has gone. Each scrape is a task to it, and restarts that second.
-	llamaCppScrapePause = 1500 * time.Millisecond
+	// batchTimeout is how long to wait for a scrape that is answered between batches. On slow hardware a
+	// batch takes longer, and the next scrape then hears its end.
+	batchTimeout = time.Minute
 	// idleAfter is how long an engine must have done no work, for anyone, to be scraped less often.
 	idleAfter = 30 * time.Second
 )
@@ -20,12 +22,15 @@ const (
 // checkLoad scrapes the engine if that is due. It keeps the pace of metrics_interval even for an idle
 // engine, whose scrapes it mostly skips, so that the first request ends the skipping in time.
 func (e *engine) checkLoad(in probeInput) time.Duration {
-	pause := in.probes.MetricsInterval
-	if in.kind == probe.LlamaCpp {
-		pause = max(pause, llamaCppScrapePause)
+	rules := in.kind.Dialect().Probes
+	pause := max(in.probes.MetricsInterval, rules.MinScrapePause)
+	// Any other answer that took longer would be stale on arrival.
+	timeout := min(in.probes.Timeout, scheduler.DefaultStaleAfter)
+	if rules.ScrapeIsTask {
+		timeout = batchTimeout
 	}
 	if in.metadataFresh && e.scrapeDue(time.Now(), pause) {
-		e.readLoad(in)
+		e.readLoad(in, timeout)
 	}
 	return pause
 }
@@ -34,6 +39,9 @@ func (e *engine) checkLoad(in probeInput) time.Duration {
 func (e *engine) scrapeDue(now time.Time, pause time.Duration) bool {
 	e.fleet.mu.Lock()
 	defer e.fleet.mu.Unlock()
+	if errors.Is(e.errors[probeMetrics], probe.ErrNoMetrics) {
+		return false
+	}
 	var requests uint64
 	inflight := 0
 	for _, r := range e.ranks {
@@ -42,21 +50,24 @@ func (e *engine) scrapeDue(now time.Time, pause time.Duration) bool {
 		inflight += stats.Inflight
 	}
 	e.usage.noteOwn(now, inflight, requests)
+	if e.kind().Dialect().Probes.ScrapeIsTask && e.usage.backsOff(now) {
+		return false
+	}
 	idlePause := e.probes.IdleMetricsInterval
 	return !e.usage.idle(now) || idlePause <= pause || now.Sub(e.scraped) >= idlePause-pause/2
 }
 
 // readLoad scrapes the engine. When scrapes stop, the scheduler soon goes by its own leases alone.
-func (e *engine) readLoad(in probeInput) {
+func (e *engine) readLoad(in probeInput, timeout time.Duration) {
 	e.scraping.Lock()
 	defer e.scraping.Unlock()
-	// An answer that took longer would be stale on arrival.
-	ctx, cancel := context.WithTimeout(e.ctx, min(in.probes.Timeout, scheduler.DefaultStaleAfter))
+	ctx, cancel := context.WithTimeout(e.ctx, timeout)
 	defer cancel()
-	scrape, err := in.client.Metrics(ctx)
+	scrape, err := in.client.Metrics(ctx, in.catalogue)
 	e.record(func() {
 		e.note(probeMetrics, err)
 		e.noteSleep(scrape)
+		e.usage.noteAsked(time.Now())
 		if err != nil {
 			e.scraped = time.Time{}
 			return
@@ -83,6 +94,23 @@ type usage struct {
 	lastUsed time.Time
 	// requests is this balancer's total when it was last noted.
 	requests uint64
+	// firstAsked and lastAsked are the times of scrapes, whatever came of them.
+	firstAsked, lastAsked time.Time
+}
+
+func (u *usage) noteAsked(now time.Time) {
+	u.firstAsked, u.lastAsked = cmp.Or(u.firstAsked, now), now
+}
+
+// backsOff reports whether to leave alone an engine that scrapes would keep awake. Nothing tells how long
+// it must be idle to fall asleep, so the pauses double for as long as it is idle.
+func (u *usage) backsOff(now time.Time) bool {
+	since := u.lastUsed
+	if since.Before(u.firstAsked) {
+		since = u.firstAsked
+	}
+	idle := u.lastAsked.Sub(since)
+	return idle >= idleAfter && now.Sub(u.lastAsked) < idle
 }
 
 // noteOwn takes this balancer's open and total requests. The total shows those that came and went between calls.

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -60,5 +61,24 @@ func TestScrapesInTwelveSeconds(t *testing.T) {
 	f(500*ms, 2000*ms, false, 6)
 	f(500*ms, 500*ms, false, 24)
 	f(4000*ms, 4000*ms, false, 3)
-	f(llamaCppScrapePause, 2000*ms, false, 8)
+	f(1500*ms, 2000*ms, false, 8)
+}
+
+func TestScrapesThatKeepAnEngineAwakeGrowRare(t *testing.T) {
+	var u usage
+	var got []int
+	start := time.Now()
+	for second := 0; second <= 600; second += 10 {
+		now := start.Add(time.Duration(second) * time.Second)
+		if second == 500 {
+			u.noteOwn(now, 1, 1)
+		}
+		if !u.backsOff(now) {
+			u.noteAsked(now)
+			got = append(got, second)
+		}
+	}
+	if want := []int{0, 10, 20, 30, 60, 120, 240, 480, 500, 510, 520, 530, 560}; !slices.Equal(got, want) {
+		t.Errorf("scraped at %v s, want %v", got, want)
+	}
 }

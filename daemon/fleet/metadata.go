@@ -12,15 +12,19 @@ import (
 	"warmpath/l7/dialect"
 )
 
-// extrasTimeout bounds how long an engine's metrics or OpenAPI document can delay its first request.
-const extrasTimeout = 2 * time.Second
+const (
+	// extrasTimeout bounds how long an engine's metrics or OpenAPI document can delay its first request.
+	extrasTimeout = 2 * time.Second
+	// quietIntervals is how many times models_interval passes between readings of an engine that logs each.
+	quietIntervals = 6
+)
 
 // readMetadata reads the models, routes and load of an engine that is new or was down, and reports whether it could.
 func (e *engine) readMetadata(in probeInput) (ok bool) {
 	asked := time.Now()
 	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
-	catalogue, err := in.client.Models(ctx)
+	catalogue, err := in.client.Models(ctx, nil)
 	e.record(func() {
 		e.note(probeModels, err)
 		// An engine need not list its models: it then takes the declared ones, or any.
@@ -29,16 +33,18 @@ func (e *engine) readMetadata(in probeInput) (ok bool) {
 			e.setCatalogue(catalogue)
 			e.routesKnown, e.absentHealthPaths = false, 0
 		} else {
+			e.catalogue.Kind = cmp.Or(catalogue.Kind, e.catalogue.Kind)
 			e.judge(err, asked)
 		}
 	})
 	if !ok {
 		return false
 	}
+	in.catalogue = catalogue
 	in.probes.Timeout = min(in.probes.Timeout, extrasTimeout)
 	var extras sync.WaitGroup
 	extras.Go(func() { e.readRoutes(in) })
-	e.readLoad(in)
+	e.readLoad(in, in.probes.Timeout)
 	e.readEventAddress(in)
 	extras.Wait()
 	e.record(func() {
@@ -59,7 +65,7 @@ func (e *engine) checkModels(in probeInput) time.Duration {
 	}
 	ctx, cancel := context.WithTimeout(e.ctx, in.probes.Timeout)
 	defer cancel()
-	catalogue, err := in.client.Models(ctx)
+	catalogue, err := in.client.Models(ctx, &in.catalogue)
 	routesKnown := true
 	e.record(func() {
 		e.note(probeModels, err)
@@ -75,6 +81,9 @@ func (e *engine) checkModels(in probeInput) time.Duration {
 	if !routesKnown {
 		e.readRoutes(in)
 	}
+	if in.kind.Dialect().Probes.LogsRequests && (err == nil || probe.Answered(err)) {
+		return quietIntervals * in.probes.ModelsInterval
+	}
 	return in.probes.ModelsInterval
 }
 
@@ -88,6 +97,7 @@ func (e *engine) setCatalogue(catalogue probe.Catalogue) {
 		e.revision++
 		e.agreementDue.fire()
 	}
+	e.noteUnloading(catalogue.Sleeping)
 	e.catalogue = catalogue
 }
 
@@ -103,7 +113,7 @@ func served(declared []string, catalogue probe.Catalogue) []probe.Model {
 	models := make([]probe.Model, len(declared))
 	for i, name := range declared {
 		models[i] = listed[name]
-		if len(catalogue.Models) == 1 {
+		if len(catalogue.Models) == 1 || catalogue.Kind == dialect.LlamaCpp && !catalogue.Router && len(catalogue.Models) > 0 {
 			// llama.cpp answers to any name with its one model.
 			models[i] = catalogue.Models[0]
 		}

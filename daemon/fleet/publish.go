@@ -4,7 +4,6 @@ import (
 	"slices"
 
 	"warmpath/daemon/admin/api"
-	"warmpath/daemon/fleet/probe"
 	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 )
@@ -12,7 +11,7 @@ import (
 // summary changes whenever an engine's member does, and costs the same to compare however many models that lists.
 type summary struct {
 	revision                       int
-	kind                           probe.Kind
+	kind                           dialect.Make
 	healthy, drained, countsTokens bool
 }
 
@@ -21,7 +20,7 @@ func (e *engine) refresh() {
 	e.arrangeRanks()
 	now := summary{
 		revision: e.revision, kind: e.kind(), healthy: e.serving(), drained: e.fleet.drained[e.url],
-		countsTokens: e.kind() == probe.VLLM && !e.scraped.IsZero() && e.scrape.Tokens >= 0,
+		countsTokens: e.kind().Dialect().Probes.CountsTokens && !e.scraped.IsZero() && e.scrape.Tokens >= 0,
 	}
 	if now == e.summary {
 		return
@@ -56,7 +55,7 @@ func (f *Fleet) touch(ranks ...*rank) {
 // never listed its models has none unless they are declared, which tells routing that they are unknown.
 func (e *engine) describe() router.Member {
 	m := router.Member{
-		Make: dialect.Make(e.kind()), Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
+		Make: e.kind(), Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
 		Models: make([]router.Model, len(e.models)), Mounted: e.mounted,
 		Declared: make(map[string]router.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
 	}
@@ -64,7 +63,7 @@ func (e *engine) describe() router.Member {
 	if e.spec.Role != "both" {
 		m.Role = router.Role(e.spec.Role)
 	}
-	if m.Protocol == "" && e.kind() == probe.SGLang {
+	if m.Protocol == "" && e.kind() == dialect.SGLang {
 		m.Protocol = router.ProtocolSGLang
 	}
 	for i, model := range e.models {

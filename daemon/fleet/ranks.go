@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"warmpath/daemon/fleet/probe"
-	"warmpath/l7/dialect"
 	"warmpath/l7/router"
 	"warmpath/l7/upstream"
 	"warmpath/scheduler"
@@ -32,7 +31,7 @@ type rank struct {
 // firstRank is the number that requests call 0. It is above 0 on all but the first node of vLLM's
 // hybrid and external data-parallel modes.
 func (e *engine) firstRank() int {
-	if e.scrape == nil || len(e.scrape.Ranks) == 0 || !dialect.Make(e.kind()).Dialect().RanksByPosition {
+	if e.scrape == nil || len(e.scrape.Ranks) == 0 || !e.kind().Dialect().RanksByPosition {
 		return 0
 	}
 	return e.scrape.Ranks[0].Number
@@ -148,7 +147,10 @@ func (r *rank) observe(scrape, previous *probe.Scrape) {
 	r.target.Observe(scheduler.ScrapedLoad{
 		Running: load.Running, Waiting: load.Waiting, KVUsage: load.KVUsage, ActiveAdapters: scrape.ActiveAdapters,
 	})
-	if before, found := r.loadIn(previous); found && load.Tokens > before.Tokens {
+	before, found := r.loadIn(previous)
+	// No counter of llama.cpp's tokens moves during a prefill.
+	loopTurns := load.Running > 0 && r.engine.kind().Dialect().Probes.ScrapeIsTask
+	if loopTurns || found && load.Tokens > before.Tokens {
 		r.target.Health().Progress()
 	}
 }

@@ -63,6 +63,8 @@ func (e *engine) read(r *rank) reading {
 		now.Reason = "backing off: " + now.health.Cause
 	case status == health.TrialDue:
 		now.Reason = "on trial after: " + now.health.Cause
+	case e.catalogue.Sleeping:
+		now.Reason = probe.ErrSleeping.Error()
 	}
 	switch {
 	case now.drained && now.Inflight > 0:

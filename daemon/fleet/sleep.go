@@ -51,3 +51,16 @@ func (e *engine) noteSleep(scrape *probe.Scrape) {
 
 // serving reports whether the engine passes its probes and is awake.
 func (e *engine) serving() bool { return e.healthy && !e.sleep.asleep }
+
+// noteUnloading takes llama.cpp's word on whether it sleeps. A request wakes it, so it stays in use, but
+// its cache has gone. The caller holds mu, and has yet to replace the catalogue.
+func (e *engine) noteUnloading(sleeping bool) {
+	switch {
+	case sleeping && !e.catalogue.Sleeping:
+		for _, r := range e.ranks {
+			r.target.Endpoint.Restarted()
+		}
+	case !sleeping && e.catalogue.Sleeping:
+		e.usage.lastUsed = time.Now()
+	}
+}

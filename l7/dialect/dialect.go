@@ -29,6 +29,9 @@ type Dialect struct {
 	// RanksByPosition is set if a request names a data-parallel rank by its position among those of that
 	// server, while metrics and the ports of KV events go by its number in the whole deployment.
 	RanksByPosition bool
+	// NoTokenize is set if it has no route that tokenizes, and no OpenAPI document that would say so.
+	NoTokenize bool
+	Probes     Probes
 
 	// FoldName, if set, gives the one form of all the spellings that it takes for a model's name.
 	FoldName func(name string) string

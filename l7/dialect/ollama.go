@@ -9,6 +9,8 @@ var ollama = Dialect{
 	FoldName:        foldOllamaName,
 	FoldsKeys:       true,
 	TruncatesPrompt: true,
+	NoTokenize:      true,
+	Probes:          Probes{HealthPath: "/", NoMetrics: true, LogsRequests: true},
 }
 
 // foldOllamaName spells a name in full. Ollama's are [scheme://][host/][namespace/]model[:tag][:local],

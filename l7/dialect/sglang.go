@@ -20,6 +20,8 @@ var sglang = Dialect{
 	FlagsPath:     "/server_info",
 	priorityRoute: sglangTakesPriority,
 	ParseFlags:    parseSGLangFlags,
+	// Its /health would make it generate.
+	Probes: Probes{HealthPath: "/ready", MetricsFlag: "--enable-metrics"},
 }
 
 func parseSGLangFlags(serverInfo []byte) Flags {

@@ -14,6 +14,7 @@ var vllm = Dialect{
 	ClampsOutput:            true,
 	RefusesLimitOverContext: true,
 	ReadsPriorityHeader:     true,
+	Probes:                  Probes{CountsTokens: true},
 }
 
 const nixlPrefillParams = `{"do_remote_decode":true,"do_remote_prefill":false,"remote_engine_id":null,` +

@@ -146,7 +146,7 @@ func (p *Plan) remote(c *choice) *Remote {
 	var best *member
 	for _, o := range c.model.offers {
 		status := o.status()
-		if !status.Usable() || o.Mounted != nil && !o.Mounted["/tokenize"] {
+		if !status.Usable() || o.dialect.NoTokenize || o.Mounted != nil && !o.Mounted["/tokenize"] {
 			continue
 		}
 		if best == nil || status < best.status() || status == best.status() && o.Target.Inflight() < best.Target.Inflight() {

@@ -3,6 +3,7 @@ package probe
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -14,16 +15,6 @@ import (
 	"sync"
 	"syscall"
 	"time"
-)
-
-// Kind is a make of engine. The empty Kind is any other OpenAI-compatible server.
-type Kind string
-
-// The engines whose dialects are known.
-const (
-	VLLM     Kind = "vllm"
-	SGLang   Kind = "sglang"
-	LlamaCpp Kind = "llamacpp"
 )
 
 const (
@@ -137,6 +128,19 @@ func OurFault(err error) bool {
 // Health succeeds if the engine says that it can serve.
 func (c *Client) Health(ctx context.Context, path string) error {
 	return c.call(ctx, http.MethodGet, path, nil, func([]byte, http.Header) {})
+}
+
+// Connect succeeds if the engine accepts a connection. It sends no request, so it leaves no line in a log.
+func (c *Client) Connect(ctx context.Context) error {
+	base, err := url.Parse(c.base)
+	if err != nil {
+		return err
+	}
+	conn, err := c.transport.DialContext(ctx, "tcp", net.JoinHostPort(base.Hostname(), cmp.Or(base.Port(), base.Scheme)))
+	if err != nil {
+		return err
+	}
+	return conn.Close()
 }
 
 // do returns a copy of a 2xx answer's body.

@@ -16,6 +16,8 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 	"github.com/prometheus/common/model"
+
+	"warmpath/l7/dialect"
 )
 
 const (
@@ -39,7 +41,7 @@ type Rank struct {
 
 // Scrape is one reading of an engine's metrics.
 type Scrape struct {
-	Kind Kind
+	Kind dialect.Make
 	// Ranks is in order of number, and empty if the engine tells nothing of its load.
 	Ranks []Rank
 	// ActiveAdapters are the LoRA adapters in use now, sorted.
@@ -61,13 +63,33 @@ func (s *Scrape) RestartedSince(earlier *Scrape) bool {
 	return earlier.Tokens > 0 && s.Tokens < earlier.Tokens && len(s.Ranks) > 0
 }
 
-// Metrics scrapes the engine.
-func (c *Client) Metrics(ctx context.Context) (*Scrape, error) {
+// ErrNoMetrics is the outcome of a scrape of an engine that must not be asked, or not again.
+var ErrNoMetrics = errors.New("it has no Prometheus metrics at /metrics")
+
+// Metrics scrapes the engine that gave this catalogue, in a way that loads no model.
+func (c *Client) Metrics(ctx context.Context, catalogue Catalogue) (*Scrape, error) {
+	switch {
+	case catalogue.Kind.Dialect().Probes.NoMetrics:
+		return nil, ErrNoMetrics
+	case catalogue.Kind == dialect.LlamaCpp:
+		return c.llamaCppMetrics(ctx, catalogue)
+	}
+	return c.scrape(ctx, "")
+}
+
+func (c *Client) scrape(ctx context.Context, query string) (*Scrape, error) {
 	var used []byte
 	var header http.Header
-	err := c.call(ctx, http.MethodGet, "/metrics", nil, func(page []byte, h http.Header) { used, header = usedLines(page), h })
+	var isList bool
+	err := c.call(ctx, http.MethodGet, "/metrics"+query, nil, func(page []byte, h http.Header) {
+		used, header, isList = usedLines(page), h, bytes.HasPrefix(page, []byte("["))
+	})
 	if err != nil {
 		return nil, err
+	}
+	if isList {
+		// This is TensorRT-LLM, whose list of models could not be read.
+		return nil, ErrNoMetrics
 	}
 	scrape, err := parseMetrics(used)
 	if err != nil {
@@ -187,7 +209,7 @@ func (r *reading) add(name string, series *dto.Metric) {
 		return n
 	}
 	if engine, _, ok := strings.Cut(name, ":"); ok {
-		r.Kind = Kind(engine)
+		r.Kind = dialect.Make(engine)
 	}
 	n := toCount(cmp.Or(number("dp_rank"), number("engine")))
 	if n > maxRankNumber {

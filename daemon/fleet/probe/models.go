@@ -11,6 +11,8 @@ import (
 	"strconv"
 
 	"github.com/bytedance/sonic"
+
+	"warmpath/l7/dialect"
 )
 
 // Model names become metric labels and keys, so their number and size are bounded.
@@ -26,43 +28,75 @@ type Model struct {
 	Parent string
 	// ContextTokens is 0 when unknown. An adapter has its parent's.
 	ContextTokens int
+	// Root is where the engine says that it loaded a base model from: a folder or a repository's name.
+	Root string
+	// Alias marks a further name of the model listed before it.
+	Alias bool
+	// Unloaded is set if a question about the model would make the engine load it.
+	Unloaded bool
+
+	// shown is set once Ollama has been asked about the model, which it last changed at modified.
+	shown    bool
+	modified int
 }
 
 // Catalogue is what an engine serves.
 type Catalogue struct {
-	Kind Kind
+	Kind dialect.Make
 	// Models is in the engine's order.
 	Models []Model
 	// Slots is how many requests llama.cpp runs at once.
 	Slots int
 	// CacheTokens is what llama.cpp's slots hold together. Other engines tell theirs in metrics.
 	CacheTokens int
+	// Router is set for llama.cpp's router mode, and Sleeping while it has unloaded its one model.
+	Router, Sleeping bool
 }
 
-// Models lists the engine's models and adapters.
-func (c *Client) Models(ctx context.Context) (Catalogue, error) {
-	var catalogue Catalogue
+// Models lists the engine's models and adapters. last is the previous answer of the same process, or nil.
+// The Kind may be known even after an error.
+func (c *Client) Models(ctx context.Context, last *Catalogue) (Catalogue, error) {
+	var list cardList
 	var unusable error
-	err := c.call(ctx, http.MethodGet, "/v1/models", nil, func(list []byte, _ http.Header) { catalogue, unusable = parseModels(list) })
+	err := c.call(ctx, http.MethodGet, "/v1/models", nil, func(answer []byte, _ http.Header) { list, unusable = parseCards(answer) })
 	if err != nil {
 		return Catalogue{}, err
 	}
 	if unusable != nil {
 		return Catalogue{}, fmt.Errorf("/v1/models: %w: %w", errUnusable, unusable)
 	}
-	if catalogue.Kind != LlamaCpp {
-		return catalogue, nil
-	}
-	// Its model card gives the context that the model was trained with, not the one being served.
-	answer, err := c.do(ctx, http.MethodGet, "/props", nil)
-	if err != nil {
-		if Answered(err) {
-			return catalogue, nil
+	kind := c.identify(ctx, list, last)
+	catalogue := list.catalogue(kind)
+	switch {
+	case len(catalogue.Models) == 0:
+		return catalogue, fmt.Errorf("/v1/models: %w: lists no model", errUnusable)
+	case kind == dialect.LlamaCpp:
+		p, err := c.props(ctx, "")
+		if err != nil {
+			return Catalogue{}, err
 		}
-		return Catalogue{}, err
+		catalogue.addProps(p)
+	case kind == dialect.Ollama:
+		c.addOllamaContexts(ctx, &catalogue, *cmp.Or(last, &Catalogue{}))
 	}
-	catalogue.addProps(answer)
 	return catalogue, nil
+}
+
+// identify finds the engine's make.
+func (c *Client) identify(ctx context.Context, list cardList, last *Catalogue) dialect.Make {
+	if last != nil && last.Kind == dialect.Ollama {
+		return last.Kind
+	}
+	for _, card := range list.Data {
+		owner, _ := card.OwnedBy.(string)
+		if slices.Contains([]dialect.Make{dialect.VLLM, dialect.SGLang, dialect.LlamaCpp, dialect.TensorRTLLM}, dialect.Make(owner)) {
+			return dialect.Make(owner)
+		}
+	}
+	if last == nil && c.isOllama(ctx) {
+		return dialect.Ollama
+	}
+	return dialect.Other
 }
 
 // count is a JSON number of things. Anything else in its place reads as 0, for unknown.
@@ -82,63 +116,82 @@ func toCount(value float64) int {
 	return 0
 }
 
-func parseModels(answer []byte) (Catalogue, error) {
-	var list struct {
-		Data []struct {
-			ID          string `json:"id"`
-			OwnedBy     any    `json:"owned_by"`
-			Parent      any    `json:"parent"`
-			MaxModelLen count  `json:"max_model_len"`
-		} `json:"data"`
-	}
+// cardList is the answer to /v1/models. What engines spell in different types is left untyped.
+type cardList struct {
+	Data []struct {
+		ID          string `json:"id"`
+		OwnedBy     any    `json:"owned_by"`
+		Parent      any    `json:"parent"`
+		Root        any    `json:"root"`
+		Created     count  `json:"created"`
+		MaxModelLen count  `json:"max_model_len"`
+		// The rest are llama.cpp's. Only its router mode gives a status.
+		Aliases any `json:"aliases"`
+		Status  any `json:"status"`
+		Meta    any `json:"meta"`
+	} `json:"data"`
+}
+
+func parseCards(answer []byte) (list cardList, err error) {
 	// A list of 2,000 adapters is a megabyte. Engines put the time in it, so it is never the same bytes twice.
 	if sonic.ConfigStd.Unmarshal(answer, &list) != nil {
 		// sonic's errors quote the text over several lines.
-		return Catalogue{}, errors.New("not a model list in JSON")
+		return cardList{}, errors.New("not a model list in JSON")
 	}
 	if len(list.Data) > maxModels {
-		return Catalogue{}, fmt.Errorf("lists %d models, over the limit of %d", len(list.Data), maxModels)
+		return cardList{}, fmt.Errorf("lists %d models, over the limit of %d", len(list.Data), maxModels)
 	}
-	var catalogue Catalogue
-	contexts := make(map[string]int, len(list.Data))
-	for _, card := range list.Data {
-		if _, seen := contexts[card.ID]; seen || card.ID == "" || len(card.ID) > maxNameBytes {
-			continue
-		}
-		parent, _ := card.Parent.(string)
-		if parent == card.ID || len(parent) > maxNameBytes {
-			parent = ""
-		}
-		contexts[card.ID] = int(card.MaxModelLen)
-		catalogue.Models = append(catalogue.Models, Model{card.ID, parent, int(card.MaxModelLen)})
-		if owner, _ := card.OwnedBy.(string); slices.Contains([]Kind{VLLM, SGLang, LlamaCpp}, Kind(owner)) {
-			catalogue.Kind = Kind(owner)
+	return list, nil
+}
+
+// name gives a JSON value that is text of a name's size, and otherwise "".
+func name(value any) string {
+	if text, _ := value.(string); len(text) <= maxNameBytes {
+		return text
+	}
+	return ""
+}
+
+func member(value any, key string) any {
+	object, _ := value.(map[string]any)
+	return object[key]
+}
+
+func (l cardList) catalogue(kind dialect.Make) Catalogue {
+	catalogue := Catalogue{Kind: kind}
+	contexts := make(map[string]int, len(l.Data))
+	add := func(model Model) {
+		if _, seen := contexts[model.ID]; !seen && model.ID != "" && len(contexts) < maxModels {
+			contexts[model.ID] = model.ContextTokens
+			catalogue.Models = append(catalogue.Models, model)
 		}
 	}
-	if len(catalogue.Models) == 0 {
-		return Catalogue{}, errors.New("lists no model")
+	for _, card := range l.Data {
+		model := Model{ID: name(card.ID), Parent: name(card.Parent), ContextTokens: int(card.MaxModelLen)}
+		if model.Parent == "" || model.Parent == model.ID {
+			model.Parent, model.Root = "", name(card.Root)
+		}
+		var aliases []any
+		switch kind {
+		case dialect.Ollama:
+			model.modified = int(card.Created)
+		case dialect.LlamaCpp:
+			tokens, _ := member(card.Meta, "n_ctx").(float64)
+			status := name(member(card.Status, "value"))
+			model.ContextTokens, model.Unloaded = cmp.Or(model.ContextTokens, toCount(tokens)), status != "" && status != "loaded"
+			catalogue.Router = catalogue.Router || status != ""
+			aliases, _ = card.Aliases.([]any)
+		}
+		add(model)
+		for _, alias := range aliases {
+			model.ID, model.Alias = name(alias), true
+			add(model)
+		}
 	}
 	for i, model := range catalogue.Models {
 		catalogue.Models[i].ContextTokens = cmp.Or(model.ContextTokens, contexts[model.Parent])
 	}
-	return catalogue, nil
-}
-
-func (c *Catalogue) addProps(answer []byte) {
-	var props struct {
-		TotalSlots count `json:"total_slots"`
-		Settings   struct {
-			ContextTokens count `json:"n_ctx"`
-		} `json:"default_generation_settings"`
-	}
-	if json.Unmarshal(answer, &props) != nil {
-		return
-	}
-	c.Slots = int(props.TotalSlots)
-	c.CacheTokens = toCount(float64(props.TotalSlots) * float64(props.Settings.ContextTokens))
-	for i, model := range c.Models {
-		c.Models[i].ContextTokens = cmp.Or(model.ContextTokens, int(props.Settings.ContextTokens))
-	}
+	return catalogue
 }
 
 // Routes returns the sorted paths of the engine's OpenAPI document, or nil if it has none.

@@ -11,6 +11,8 @@ import (
 	"reflect"
 	"strings"
 	"testing"
+
+	"warmpath/l7/dialect"
 )
 
 const vllmMetrics = `# HELP vllm:num_requests_running Requests in the batch.
@@ -43,20 +45,20 @@ func TestMetrics(t *testing.T) {
 			t.Errorf("got %+v, %v; want %+v", got, err, want)
 		}
 	}
-	f(vllmMetrics, Scrape{VLLM, []Rank{{0, 3, 0, 0.25, 16000, 100}, {1, 5, 2, 0, 16000, 0}}, []string{"chat", "sql"}, 1.5e9, 100, false, false})
-	f(sglangMetrics, Scrape{Kind: SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000, 0}}, Tokens: -1})
+	f(vllmMetrics, Scrape{dialect.VLLM, []Rank{{0, 3, 0, 0.25, 16000, 100}, {1, 5, 2, 0, 16000, 0}}, []string{"chat", "sql"}, 1.5e9, 100, false, false})
+	f(sglangMetrics, Scrape{Kind: dialect.SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000, 0}}, Tokens: -1})
 	f("sglang:num_running_reqs{dp_rank=\"2\"} 1\nsglang:num_running_reqs{dp_rank=\"3\"} 4\n",
-		Scrape{Kind: SGLang, Ranks: []Rank{{Number: 2, Running: 1}, {Number: 3, Running: 4}}, Tokens: -1})
+		Scrape{Kind: dialect.SGLang, Ranks: []Rank{{Number: 2, Running: 1}, {Number: 3, Running: 4}}, Tokens: -1})
 	f("llamacpp:requests_processing 2\nllamacpp:requests_deferred 7\nllamacpp:prompt_tokens_total 9\n",
-		Scrape{Kind: LlamaCpp, Ranks: []Rank{{Running: 2, Waiting: 7, Tokens: 9}}, Tokens: 9})
+		Scrape{Kind: dialect.LlamaCpp, Ranks: []Rank{{Running: 2, Waiting: 7, Tokens: 9}}, Tokens: 9})
 	f("vllm:num_requests_running 1\nvllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"9\",kv_cache_size_tokens=\"100\"} 1\n",
-		Scrape{Kind: VLLM, Ranks: []Rank{{Running: 1, CacheTokens: 100}}, Tokens: -1})
+		Scrape{Kind: dialect.VLLM, Ranks: []Rank{{Running: 1, CacheTokens: 100}}, Tokens: -1})
 	f("vllm:num_requests_running 1e99\nvllm:num_requests_waiting NaN\nvllm:kv_cache_usage_perc 7\n"+
 		"vllm:num_requests_running{engine=\"99999\"} 1\nvllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"None\"} 1\n",
-		Scrape{Kind: VLLM, Ranks: []Rank{{KVUsage: 1}}, Tokens: -1})
+		Scrape{Kind: dialect.VLLM, Ranks: []Rank{{KVUsage: 1}}, Tokens: -1})
 	f("vllm:num_requests_running{engine=\"300\"} 0\nvllm:engine_sleep_state{engine=\"300\",sleep_state=\"awake\"} 0\n",
-		Scrape{Kind: VLLM, Ranks: []Rank{{Number: 300}}, Tokens: -1, Asleep: true})
-	f("vllm:engine_sleep_state{sleep_state=\"awake\"} 1\nvllm:engine_sleep_state{sleep_state=\"discard_all\"} 0\n", Scrape{Kind: VLLM, Tokens: -1})
+		Scrape{Kind: dialect.VLLM, Ranks: []Rank{{Number: 300}}, Tokens: -1, Asleep: true})
+	f("vllm:engine_sleep_state{sleep_state=\"awake\"} 1\nvllm:engine_sleep_state{sleep_state=\"discard_all\"} 0\n", Scrape{Kind: dialect.VLLM, Tokens: -1})
 	f("<html>not metrics</html>", Scrape{Tokens: -1})
 }
 
@@ -77,8 +79,8 @@ func TestRestartedSince(t *testing.T) {
 }
 
 const vllmModels = `{"object":"list","data":[
-	{"id":"sql","owned_by":"vllm","parent":"base","max_model_len":null},
-	{"id":"base","owned_by":"vllm","parent":null,"max_model_len":8192},
+	{"id":"sql","owned_by":"vllm","parent":"base","root":"/sql","max_model_len":null},
+	{"id":"base","owned_by":"vllm","parent":null,"root":"/m","max_model_len":8192},
 	{"id":"base"},{"id":""}]}`
 
 // serve answers each path with its text, and others with 404.
@@ -100,16 +102,31 @@ func serve(t *testing.T, answers map[string]string) *Client {
 func TestModels(t *testing.T) {
 	f := func(answers map[string]string, want Catalogue, wantErr string) {
 		t.Helper()
-		got, err := serve(t, answers).Models(t.Context())
+		got, err := serve(t, answers).Models(t.Context(), nil)
 		if !reflect.DeepEqual(got, want) || (err == nil) != (wantErr == "") || err != nil && !strings.Contains(err.Error(), wantErr) {
 			t.Errorf("got %+v, %v; want %+v, %q", got, err, want, wantErr)
 		}
 	}
-	f(map[string]string{"/v1/models": vllmModels}, Catalogue{Kind: VLLM, Models: []Model{{"sql", "base", 8192}, {"base", "", 8192}}}, "")
+	f(map[string]string{"/v1/models": vllmModels}, Catalogue{Kind: dialect.VLLM, Models: []Model{{ID: "sql", Parent: "base", ContextTokens: 8192}, {ID: "base", ContextTokens: 8192, Root: "/m"}}}, "")
 	f(map[string]string{
 		"/v1/models": `{"data":[{"id":"a.gguf","owned_by":"llamacpp","meta":{"n_ctx_train":8192}}]}`,
-		"/props":     `{"total_slots":4,"default_generation_settings":{"n_ctx":2048}}`,
-	}, Catalogue{LlamaCpp, []Model{{"a.gguf", "", 2048}}, 4, 8192}, "")
+		"/props":     `{"total_slots":2,"default_generation_settings":{"n_ctx":2048}}`,
+	}, Catalogue{Kind: dialect.LlamaCpp, Models: []Model{{ID: "a.gguf", ContextTokens: 2048}}, Slots: 2, CacheTokens: 4096}, "")
+	f(map[string]string{
+		"/v1/models": `{"data":[{"id":"a","aliases":["a","b",7],"owned_by":"llamacpp"}]}`,
+		"/props":     `{"total_slots":4,"is_sleeping":true,"default_generation_settings":{"n_ctx":2048}}`,
+	}, Catalogue{Kind: dialect.LlamaCpp, Slots: 4, CacheTokens: 2048, Sleeping: true, Models: []Model{
+		{ID: "a", ContextTokens: 2048, Unloaded: true}, {ID: "b", ContextTokens: 2048, Unloaded: true, Alias: true},
+	}}, "")
+	f(map[string]string{
+		"/v1/models": `{"data":[{"id":"a:latest","owned_by":"library","created":7},{"id":"b:v1","owned_by":"library","created":8}]}`,
+		"/":          "Ollama is running",
+		"/api/ps":    `{"models":[{"name":"a:latest","context_length":512}]}`,
+		"/api/show":  `{"parameters":"stop \"x\"\nnum_ctx    9000","model_info":{"general.architecture":"llama","llama.context_length":8192}}`,
+	}, Catalogue{Kind: dialect.Ollama, Models: []Model{
+		{ID: "a:latest", ContextTokens: 512, shown: true, modified: 7}, {ID: "b:v1", ContextTokens: 8192, shown: true, modified: 8},
+	}}, "")
+	f(map[string]string{"/v1/models": `{"data":null}`, "/": "Ollama is running"}, Catalogue{Kind: dialect.Ollama}, "lists no model")
 	f(map[string]string{"/v1/models": `{"data":[{"id":"x","owned_by":7,"max_model_len":"big"}]}`}, Catalogue{Models: []Model{{ID: "x"}}}, "")
 	f(map[string]string{"/v1/models": `{"data":[]}`}, Catalogue{}, "lists no model")
 	f(map[string]string{"/v1/models": `<html>`}, Catalogue{}, "not a model list")
@@ -130,8 +147,8 @@ func TestRoutes(t *testing.T) {
 }
 
 func TestMetricsBehindASlashRedirect(t *testing.T) {
-	scrape, err := serve(t, map[string]string{"/metrics/": sglangMetrics}).Metrics(t.Context())
-	if err != nil || scrape.Kind != SGLang || scrape.Started != 42 {
+	scrape, err := serve(t, map[string]string{"/metrics/": sglangMetrics}).Metrics(t.Context(), Catalogue{})
+	if err != nil || scrape.Kind != dialect.SGLang || scrape.Started != 42 {
 		t.Errorf("got %+v, %v", scrape, err)
 	}
 }
@@ -186,17 +203,17 @@ func TestTokenizeSpeaksLlamaCpp(t *testing.T) {
 		_, _ = io.WriteString(w, `{"prompt":"rendered"}`)
 	}))
 	defer server.Close()
-	f := func(kind Kind, body string, want ...string) {
+	f := func(kind dialect.Make, body string, want ...string) {
 		t.Helper()
 		asked = nil
-		_, err := Tokenizer{New(Options{BaseURL: server.URL}), kind}.Tokenize(t.Context(), []byte(body))
+		_, err := Tokenizer{Client: New(Options{BaseURL: server.URL}), Kind: kind}.Tokenize(t.Context(), []byte(body))
 		if err != nil || !reflect.DeepEqual(asked, want) {
 			t.Errorf("asked %q, %v; want %q", asked, err, want)
 		}
 	}
-	f(VLLM, `{"prompt":"a"}`, `/tokenize {"prompt":"a"}`)
-	f(LlamaCpp, `{"prompt":"a","add_special_tokens":false}`, `/tokenize {"add_special":false,"content":"a"}`)
-	f(LlamaCpp, `{"messages":[]}`, `/apply-template {"messages":[]}`, `/tokenize {"add_special":true,"content":"rendered"}`)
+	f(dialect.VLLM, `{"prompt":"a"}`, `/tokenize {"prompt":"a"}`)
+	f(dialect.LlamaCpp, `{"prompt":"a","add_special_tokens":false}`, `/tokenize {"add_special":false,"content":"a"}`)
+	f(dialect.LlamaCpp, `{"messages":[]}`, `/apply-template {"messages":[]}`, `/tokenize {"add_special":true,"content":"rendered"}`)
 }
 
 func FuzzMetrics(f *testing.F) {
@@ -220,8 +237,12 @@ func FuzzMetadata(f *testing.F) {
 	f.Add(vllmModels, `{"total_slots":4,"default_generation_settings":{"n_ctx":2048},"paths":{"/a":1}}`)
 	f.Fuzz(func(t *testing.T, models, other string) {
 		parseRoutes([]byte(other))
-		catalogue, _ := parseModels([]byte(models))
-		catalogue.addProps([]byte(other))
+		list, _ := parseCards([]byte(models))
+		catalogue := list.catalogue(dialect.LlamaCpp)
+		catalogue.addProps(parseProps([]byte(other)))
+		if parseShow([]byte(other)) < 0 {
+			t.Fatal("a negative context")
+		}
 		for _, m := range catalogue.Models {
 			if m.ID == "" || m.ContextTokens < 0 || catalogue.CacheTokens < 0 {
 				t.Fatalf("out of range: %+v", catalogue)
