@@ -19,6 +19,9 @@ type Kind uint8
 const (
 	Chat Kind = iota
 	Completion
+	// Messages and Responses are read as the chat requests that vLLM makes of them.
+	Messages
+	Responses
 )
 
 // Encoder turns requests into token ids for one model, on the caller's goroutine and without a
@@ -147,8 +150,13 @@ func (e *Encoder) Close() {
 }
 
 func (e *Encoder) read(on *native.Thread, kind Kind, body []byte) (*native.Prompt, error) {
-	if kind == Completion {
+	switch kind {
+	case Completion:
 		return e.renderer.ReadCompletion(on, body)
+	case Messages:
+		return e.renderer.RenderAs(on, native.Messages, body)
+	case Responses:
+		return e.renderer.RenderAs(on, native.Responses, body)
 	}
 	return e.renderer.Render(on, body)
 }

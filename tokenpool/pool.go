@@ -198,7 +198,7 @@ func localObstacle(entry *entry, request Request) Outcome {
 		return OutcomeNoTokenizer
 	case entry.encoder == nil:
 		return OutcomeUnavailable
-	case request.Kind == Chat && !entry.encoder.hasTemplate:
+	case request.Kind != Completion && !entry.encoder.hasTemplate:
 		return OutcomeNoTemplate
 	case request.SkipLocal:
 		return OutcomeUntrusted

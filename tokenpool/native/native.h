@@ -49,5 +49,5 @@ warmpath_reply warmpath_encode_each(void *thread, const void *tokenizer, const u
 warmpath_reply warmpath_new_renderer(const uint8_t *settings, size_t len);
 
 // Both give a prompt: every field but the renderer and the thread.
-warmpath_reply warmpath_render_chat(void *thread, const void *renderer, const uint8_t *body, size_t len);
+warmpath_reply warmpath_render_chat(void *thread, const void *renderer, uint8_t api, const uint8_t *body, size_t len);
 warmpath_reply warmpath_read_completion(void *thread, const void *renderer, const uint8_t *body, size_t len);

@@ -39,9 +39,24 @@ func NewRenderer(options RendererOptions) (*Renderer, error) {
 	return r, nil
 }
 
+// API is the one that a conversation is written in.
+type API uint8
+
+// The APIs, numbered as in src/request.rs.
+const (
+	Chat API = iota
+	Messages
+	Responses
+)
+
 // Render reads the body of a chat request. The caller closes the prompt.
 func (r *Renderer) Render(on *Thread, body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_render_chat(on.handle(), r.reply.renderer, data(body), size(body)))
+	return r.RenderAs(on, Chat, body)
+}
+
+// RenderAs is Render for a body in any of the APIs.
+func (r *Renderer) RenderAs(on *Thread, api API, body []byte) (*Prompt, error) {
+	return newPrompt(C.warmpath_render_chat(on.handle(), r.reply.renderer, C.uint8_t(api), data(body), size(body)))
 }
 
 // Close frees the renderer. Call it once.

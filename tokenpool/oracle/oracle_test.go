@@ -36,6 +36,9 @@ type answer struct {
 type engine struct {
 	in  *json.Encoder
 	out *json.Decoder
+	// api names, and kind reads, bodies that are not chat.
+	api  string
+	kind tokenpool.Kind
 }
 
 func env(t *testing.T, name string) string {
@@ -64,7 +67,7 @@ func startScript(t *testing.T, script string) *engine {
 	check(t, err)
 	check(t, python.Start())
 	t.Cleanup(func() { _ = python.Wait() }) // the test's context has killed it
-	return &engine{json.NewEncoder(in), json.NewDecoder(out)}
+	return &engine{in: json.NewEncoder(in), out: json.NewDecoder(out)}
 }
 
 // score counts one template's requests by what became of them.
@@ -78,7 +81,7 @@ type score struct {
 // compare sends the bodies to both sides. template replaces the folder's own unless it is empty.
 func (e *engine) compare(t *testing.T, folder, template string, bodies []string) (s score) {
 	t.Helper()
-	check(t, e.in.Encode(map[string]any{"folder": folder, "template": template, "bodies": bodies}))
+	check(t, e.in.Encode(map[string]any{"folder": folder, "template": template, "bodies": bodies, "api": e.api}))
 	model := tokenpool.Model{Path: folder}
 	if template != "" {
 		model.ChatTemplate = filepath.Join(t.TempDir(), "template.jinja")
@@ -94,7 +97,7 @@ func (e *engine) compare(t *testing.T, folder, template string, bodies []string)
 	for i, want := range answers {
 		got := answer{Error: fmt.Sprint(loadErr)}
 		if loadErr == nil {
-			got = ask(encoder, bodies[i])
+			got = ask(encoder, e.kind, bodies[i])
 		}
 		switch {
 		case want.Error != "":
@@ -115,11 +118,11 @@ func (e *engine) compare(t *testing.T, folder, template string, bodies []string)
 	return s
 }
 
-func ask(encoder *tokenpool.Encoder, body string) (a answer) {
-	prompts, err := encoder.Render(tokenpool.Chat, []byte(body))
+func ask(encoder *tokenpool.Encoder, kind tokenpool.Kind, body string) (a answer) {
+	prompts, err := encoder.Render(kind, []byte(body))
 	if err == nil {
 		a.Prompt = prompts[0]
-		a.IDs, err = encoder.Encode(tokenpool.Chat, []byte(body))
+		a.IDs, err = encoder.Encode(kind, []byte(body))
 	}
 	if err != nil {
 		a.Error = err.Error()

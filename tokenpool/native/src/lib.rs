@@ -6,7 +6,9 @@
 // native.h states each function's contract.
 #![allow(clippy::missing_safety_doc)]
 
+mod anthropic;
 mod builtin;
+mod convert;
 mod data;
 mod deepseek;
 mod deepseek_v32;
@@ -19,6 +21,8 @@ mod messages;
 mod methods;
 mod python;
 mod request;
+mod responses;
+mod responses_tools;
 mod template;
 mod thread;
 
@@ -28,7 +32,7 @@ use std::{ptr, slice};
 
 use binding::UnifiedTokenizer;
 
-use request::{Prompt, Renderer};
+use request::{Api, Prompt, Renderer};
 use thread::Thread;
 
 /// Why a call failed. The values are those of native.h.
@@ -269,11 +273,14 @@ pub unsafe extern "C" fn warmpath_new_renderer(settings: *const u8, len: usize) 
 pub unsafe extern "C" fn warmpath_render_chat(
     thread: Option<&mut Thread>,
     renderer: &Renderer,
+    api: Api,
     body: *const u8,
     len: usize,
 ) -> Reply {
     let body = items(body, len);
-    guarded_on(thread, Kind::Template, || Ok(renderer.chat(body)?.into()))
+    guarded_on(thread, Kind::Template, || {
+        Ok(renderer.read(api, body)?.into())
+    })
 }
 
 #[no_mangle]

@@ -9,7 +9,7 @@ use crate::{json, Failure, Kind, Outcome};
 /// It is a noncharacter, which text doesn't hold and templates don't strip.
 pub const MEDIA_MARK: &str = "\u{fdd0}";
 /// A first line that changes with every request of one client, which vLLM therefore drops.
-const BILLING_HEADER: &str = "x-anthropic-billing-header";
+pub const BILLING_HEADER: &str = "x-anthropic-billing-header";
 
 pub fn object<'v>(value: &'v Value, what: &str) -> Outcome<&'v Dict> {
     Dict::of(value).ok_or_else(|| Kind::BadRequest.with(format!("{what} must be an object")))
@@ -19,7 +19,7 @@ pub fn array<'v>(value: &'v Value, what: &str) -> Outcome<&'v [Value]> {
     List::of(value).ok_or_else(|| Kind::BadRequest.with(format!("{what} must be an array")))
 }
 
-fn required<'v>(dict: &'v Dict, key: &str) -> Outcome<&'v Value> {
+pub fn required<'v>(dict: &'v Dict, key: &str) -> Outcome<&'v Value> {
     dict.get(key)
         .ok_or_else(|| Kind::BadRequest.with(format!("{key} is missing")))
 }
@@ -71,6 +71,8 @@ pub struct Conversation {
     pub messages: Vec<Dict>,
     /// How many images and other media were left out.
     pub media: usize,
+    /// Set for messages that vLLM builds itself, whose keys no validation reorders.
+    pub unvalidated: bool,
 }
 
 impl Conversation {
@@ -104,7 +106,8 @@ impl Conversation {
         out.set("content", content);
         match (role, message.get("tool_calls")) {
             ("assistant", Some(calls)) if calls.is_true() => {
-                out.set("tool_calls", each(calls, "tool_calls", tool_call)?);
+                let reshape = |call: &Dict| tool_call(call, self.unvalidated);
+                out.set("tool_calls", each(calls, "tool_calls", reshape)?);
             }
             ("tool", _) => out.copy(message, "tool_call_id"),
             _ => {}
@@ -217,14 +220,14 @@ fn text_content(message: &Dict) -> Value {
     Value::from(texts.join("\n"))
 }
 
-fn each(items: &Value, what: &str, reshape: fn(&Dict) -> Outcome<Dict>) -> Outcome<Value> {
+fn each(items: &Value, what: &str, reshape: impl Fn(&Dict) -> Outcome<Dict>) -> Outcome<Value> {
     let items = array(items, what)?.iter();
     let items = items.map(|item| Ok(reshape(object(item, &format!("each of {what}"))?)?.value()));
     Ok(List::value(items.collect::<Outcome<_>>()?))
 }
 
 /// Validation puts the declared keys first, in their declared order.
-fn tool_call(call: &Dict) -> Outcome<Dict> {
+fn tool_call(call: &Dict, unvalidated: bool) -> Outcome<Dict> {
     let given = object(required(call, "function")?, "a tool call's function")?;
     let arguments = match given.text("arguments").map(json::parse) {
         None => given.get("arguments").cloned(),
@@ -233,6 +236,9 @@ fn tool_call(call: &Dict) -> Outcome<Dict> {
     };
     let arguments = arguments.filter(|arguments| Dict::of(arguments).is_some());
     let mut function = Dict::default();
+    if unvalidated {
+        function.copy(given, "name");
+    }
     function.set(
         "arguments",
         arguments.unwrap_or_else(|| Dict::default().value()),

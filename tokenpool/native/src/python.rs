@@ -61,7 +61,7 @@ impl Style<'_> {
         self.print_paying(Some(state), value)
     }
 
-    fn print_paying(&self, state: Option<&State>, value: &Value) -> Result<String, Error> {
+    pub fn print_paying(&self, state: Option<&State>, value: &Value) -> Result<String, Error> {
         let mut printer = Printer {
             style: self,
             state,

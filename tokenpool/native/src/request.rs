@@ -1,4 +1,6 @@
-//! Turns the body of a chat or completion request into the prompt that vLLM would encode.
+//! Turns the body of a request into the prompt that vLLM would encode.
+
+use std::sync::OnceLock;
 
 use minijinja::Value;
 
@@ -7,10 +9,22 @@ use crate::data::{Dict, List};
 use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
 use crate::python::is_space;
 use crate::template::{output_limit, Template};
-use crate::{deepseek_v4, json, Kind, Outcome};
+use crate::{anthropic, deepseek_v4, json, responses, Kind, Outcome};
 
 /// What transformers appends to a message that is to be continued, to find its end.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+/// A token of gpt-oss's format, which has a conversion of its own on the Responses route.
+const HARMONY_MARK: &str = "<|channel|>analysis";
+
+/// The API that a conversation is written in. The values are those of the Go type.
+#[derive(Clone, Copy, PartialEq)]
+#[repr(u8)]
+#[allow(dead_code)] // only the caller makes some of these
+pub enum Api {
+    Chat,
+    Messages,
+    Responses,
+}
 
 /// One prompt or a batch, as text or as ids. See the Go type of the same name.
 pub struct Prompt {
@@ -129,6 +143,8 @@ pub struct Renderer {
     /// Special tokens and the engine's default template arguments.
     variables: Dict,
     content_as_parts: Option<bool>,
+    /// Learnt at the first Messages request.
+    messages_settings: OnceLock<anthropic::Settings>,
 }
 
 impl Renderer {
@@ -154,12 +170,42 @@ impl Renderer {
             content_as_parts: settings
                 .text("content_format")
                 .map(|format| format == "openai"),
+            messages_settings: OnceLock::new(),
         })
     }
 
-    pub fn chat(&self, body: &[u8]) -> Outcome<Prompt> {
+    /// Renders a body, by way of the chat request that vLLM makes of it.
+    pub fn read(&self, api: Api, body: &[u8]) -> Outcome<Prompt> {
         let request = parse(body)?;
         let request = object(&request, "the body")?;
+        let chat = match api {
+            Api::Chat => without_empty_tools(request),
+            Api::Messages => {
+                let settings =
+                    (self.messages_settings).get_or_init(|| anthropic::Settings::probe(self));
+                anthropic::to_chat(request, settings)?
+            }
+            Api::Responses if self.templates().any(|t| t.mentions(HARMONY_MARK)) => {
+                return Err(Kind::Unsupported.with("vLLM renders this model without its template"))
+            }
+            Api::Responses => responses::to_chat(request, self.expands_tool_references())?,
+        };
+        self.chat(api, &chat, body.len())
+    }
+
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.tool_use.iter().chain(&self.default)
+    }
+
+    fn expands_tool_references(&self) -> bool {
+        self.templates().next().is_some_and(|template| {
+            self.content_as_parts.unwrap_or(template.loops_over_content)
+                && template.mentions("tool_reference")
+        })
+    }
+
+    /// Renders a chat request that was made from `body_bytes` in the given API.
+    pub fn chat(&self, api: Api, request: &Dict, body_bytes: usize) -> Outcome<Prompt> {
         if request.get("chat_template").is_some_and(Value::is_true) {
             return Err(Kind::Unsupported.with("the request brings its own chat_template"));
         }
@@ -172,7 +218,7 @@ impl Renderer {
             .or(self.default.as_ref())
             .ok_or_else(|| Kind::NoTemplate.with("the model has no chat template"))?;
 
-        let mut conversation = self.conversation(request, template)?;
+        let mut conversation = self.conversation(api, request, template)?;
         let continues = flag(request, "continue_final_message", false);
         if continues {
             if flag(request, "add_generation_prompt", true) {
@@ -185,7 +231,7 @@ impl Renderer {
         variables.set("messages", List::value(messages.collect()));
 
         let mut prompt = Prompt::new(request, false);
-        prompt.text = (template.render(variables.value(), body.len()))
+        prompt.text = (template.render(variables.value(), body_bytes))
             .map_err(|cause| Kind::Template.with(cause))?;
         if continues {
             cut_at_mark(&mut prompt.text)?;
@@ -193,10 +239,13 @@ impl Renderer {
         Ok(prompt.finish_chat(conversation.media))
     }
 
-    fn conversation(&self, request: &Dict, template: &Template) -> Outcome<Conversation> {
+    fn conversation(&self, api: Api, request: &Dict, template: &Template) -> Outcome<Conversation> {
         let given = builtin::messages(request)?;
         let as_parts = self.content_as_parts.unwrap_or(template.loops_over_content);
-        let mut conversation = Conversation::default();
+        let mut conversation = Conversation {
+            unvalidated: api == Api::Responses,
+            ..Conversation::default()
+        };
         for message in given {
             conversation.push(object(message, "a message")?, as_parts)?;
         }
@@ -237,6 +286,13 @@ impl Renderer {
         }
         Ok(variables)
     }
+}
+
+/// The chat route takes an empty list of tools for none. The other routes pass one to the template.
+fn without_empty_tools(request: &Dict) -> Dict {
+    let mut chat = Dict::default();
+    chat.merge(request, |key, value| key != "tools" || value.is_true());
+    chat
 }
 
 fn mark_end(conversation: &mut Conversation) -> Outcome<()> {

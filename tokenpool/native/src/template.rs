@@ -38,6 +38,8 @@ pub struct Template {
     instructions: Instructions<'static>,
     source: String,
     pub loops_over_content: bool,
+    /// Only transformers knows such blocks; plain Jinja refuses them.
+    pub has_generation_blocks: bool,
 }
 
 impl Template {
@@ -46,6 +48,7 @@ impl Template {
             .trim_blocks(true)
             .lstrip_blocks(true)
             .build()?;
+        let has_generation_blocks = source.contains("endgeneration");
         let source = prepare(&source.replace("\r\n", "\n").replace('\r', "\n"), &syntax)?;
         // SAFETY: the string's bytes never move or change, and outlive the instructions.
         let text: &'static str = unsafe { &*std::ptr::from_ref(source.as_str()) };
@@ -55,6 +58,7 @@ impl Template {
         Ok(Template {
             instructions: rewrite(&generator.finish().0),
             loops_over_content: format::loops_over_content(&tree),
+            has_generation_blocks,
             source,
         })
     }
