@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"slices"
 	"testing"
 )
@@ -52,4 +53,26 @@ func TestSharedNameDoesNotHerdWithPeers(t *testing.T) {
 			t.Errorf("the spread is %v", counts)
 		}
 	})
+}
+
+func TestNamedConversationsWithOneOpeningSpreadAndStay(t *testing.T) {
+	for _, shared := range []bool{false, true} {
+		withFleet(t, 3, Options{}, func(f *fixture) {
+			counts := f.spread(30, func(i int) (first *attempt) {
+				turns := []string{words("system", 9000), words("repository", 100), words("task", 10)}
+				for turn := range 4 {
+					req := f.chat(turns...)
+					req.Conversation, req.SharedName = uint64(i+1), shared
+					a := f.serve(req)
+					first = cmp.Or(first, a)
+					f.wantEndpoint(a, first.Index)
+					turns = append(turns, words([]int{i, turn}, 60))
+				}
+				return first
+			})
+			if slices.Min(counts) < 3 {
+				t.Errorf("the spread is %v", counts)
+			}
+		})
+	}
 }

@@ -309,6 +309,7 @@ func (p *pick) recordPrompt(t *Ticket, now time.Duration) {
 		t.silentUntil = e.prefill.addSilent(now, t.prefillTime)
 	}
 	p.remember(e)
+	p.noteFirstTurn()
 	t.promptTokens, t.opening, t.undo = p.promptTokens, p.opening, s.undos.Get().(*prefix.Undo)
 	t.reuse = e.text.Record(p.req.Chain, p.promptTokens, t.undo)
 	t.version = e.version.Add(1)

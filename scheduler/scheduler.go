@@ -151,6 +151,8 @@ type Scheduler struct {
 	pools    poolTable
 	room     waitingRoom
 	patience admission.PatienceTable
+
+	firstTurns firstTurns
 }
 
 // New returns a Scheduler.

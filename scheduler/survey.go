@@ -160,6 +160,11 @@ func (p *pick) surveyMatches() {
 	unknown := best.blocks < max(anchor, 1)
 	p.opening = best.tokens <= recorded+minSampleTokens &&
 		(unknown || best.endpoint.text.Forks(p.req.Chain, best.blocks) >= sharedForks)
+	var earlier *candidate
+	if p.opening && p.req.Conversation != 0 && p.req.SessionKey == "" {
+		earlier = p.findEarlierTurn(best.blocks)
+		p.opening = earlier == nil
+	}
 	p.owned = !p.opening && best.tokens > leastTokens
 	p.stranger = unknown && anchor > 0 && p.req.Chain.Len() > anchor
 
@@ -174,6 +179,9 @@ func (p *pick) surveyMatches() {
 	}
 	// Skipping a crowded home would hide a new conversation from other balancers.
 	p.findHome(p.peers < 0.5 || best.blocks == p.req.Chain.Len())
+	if earlier != nil && p.peers < 0.5 {
+		p.home = earlier
+	}
 }
 
 // conversationKey is the chain's anchor, moved past any prefix that many conversations share. Few-shot
