@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"slices"
 	"sync/atomic"
 
 	"warmpath/scheduler/prefix"
@@ -24,11 +25,27 @@ func (p *pick) noteFirstTurn() {
 	}
 }
 
+// sharedElsewhere reports whether many conversations part where best's match ends, on another candidate.
+// An engine that has only just been given a popular opening has seen none of them.
+func (p *pick) sharedElsewhere(best *candidate) bool {
+	return p.req.Conversation != 0 && slices.ContainsFunc(p.usable, func(c *candidate) bool {
+		return c != best && c.blocks == best.blocks && c.endpoint.text.Forks(p.req.Chain, c.blocks) >= sharedForks
+	})
+}
+
 // findEarlierTurn returns the usable candidate that was sent a start of this prompt under the same
 // name, or nil. Only the first so many blocks can be such a start.
 func (p *pick) findEarlierTurn(blocks int) *candidate {
+	if p.req.Conversation == 0 || p.req.SessionKey != "" {
+		return nil
+	}
 	chain := p.req.Chain
-	for block := min(blocks, chain.Len()-1) - 1; block >= max(chain.AnchorBlocks()-1, 0); block-- {
+	last, first := min(blocks, chain.Len()-1)-1, max(chain.AnchorBlocks()-1, 0)
+	if !p.opening {
+		// No other conversation has gone on from there, so an earlier turn ends where the match does.
+		first = max(first, last)
+	}
+	for block := last; block >= first; block-- {
 		key := prefix.Mix(p.req.Conversation, chain.Hash(block))
 		idHash := p.scheduler.firstTurns.slot(key).Load() ^ key
 		for _, c := range p.usable {

@@ -56,13 +56,14 @@ func TestSharedNameDoesNotHerdWithPeers(t *testing.T) {
 }
 
 func TestNamedConversationsWithOneOpeningSpreadAndStay(t *testing.T) {
-	for _, shared := range []bool{false, true} {
+	// Each round's names hash to other homes.
+	for round := range 20 {
 		withFleet(t, 3, Options{}, func(f *fixture) {
-			counts := f.spread(30, func(i int) (first *attempt) {
+			counts := f.spread(12, func(i int) (first *attempt) {
 				turns := []string{words("system", 9000), words("repository", 100), words("task", 10)}
 				for turn := range 4 {
 					req := f.chat(turns...)
-					req.Conversation, req.SharedName = uint64(i+1), shared
+					req.Conversation, req.SharedName = uint64(100*round+i+1), round%2 == 0
 					a := f.serve(req)
 					first = cmp.Or(first, a)
 					f.wantEndpoint(a, first.Index)
@@ -70,7 +71,7 @@ func TestNamedConversationsWithOneOpeningSpreadAndStay(t *testing.T) {
 				}
 				return first
 			})
-			if slices.Min(counts) < 3 {
+			if slices.Min(counts) == 0 || slices.Max(counts) > 8 {
 				t.Errorf("the spread is %v", counts)
 			}
 		})

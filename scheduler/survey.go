@@ -159,12 +159,9 @@ func (p *pick) surveyMatches() {
 	anchor := p.req.Chain.AnchorBlocks()
 	unknown := best.blocks < max(anchor, 1)
 	p.opening = best.tokens <= recorded+minSampleTokens &&
-		(unknown || best.endpoint.text.Forks(p.req.Chain, best.blocks) >= sharedForks)
-	var earlier *candidate
-	if p.opening && p.req.Conversation != 0 && p.req.SessionKey == "" {
-		earlier = p.findEarlierTurn(best.blocks)
-		p.opening = earlier == nil
-	}
+		(unknown || best.endpoint.text.Forks(p.req.Chain, best.blocks) >= sharedForks || p.sharedElsewhere(best))
+	earlier := p.findEarlierTurn(best.blocks)
+	p.opening = p.opening && earlier == nil
 	p.owned = !p.opening && best.tokens > leastTokens
 	p.stranger = unknown && anchor > 0 && p.req.Chain.Len() > anchor
 
