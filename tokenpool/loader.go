@@ -141,13 +141,15 @@ func (p *Pool) unload() {
 // looks at the models that have a problem, and at what is new in the roots.
 func (p *Pool) rebuild(ctx context.Context, config Config, isReload bool) {
 	old := p.table.Load()
-	wanted, err := resolve(config)
+	offers, err := config.scanRoots()
+	wanted := resolveOffers(config, offers, err)
+	p.addSuggested(config, offers, wanted)
 	if err != nil && isReload {
 		p.options.Logger.Warn("an asset root can't be read", "error", err)
 	}
 	next := &table{config: config, entries: map[string]*entry{}}
 	for name, e := range old.entries {
-		if !isReload && e.problem == nil {
+		if !isReload && e.outlasts(wanted[name]) {
 			wanted[name] = e
 		}
 	}
@@ -188,12 +190,18 @@ func (p *Pool) fill(e, previous *entry, tables ...*table) {
 	if errors.Is(e.problem, errLoading) {
 		e.problem = p.open(e, tables)
 	}
+	if e.suggested() && previous != nil && previous.suggested() && e.recipe == previous.recipe {
+		e.agreed = previous.agreed
+	}
 	if e.encoder != nil || previous == nil || previous.encoder == nil {
 		return
 	}
 	// Files that went bad don't take away a tokenizer that still is what the configuration asks for.
 	if reflect.DeepEqual(e.model, previous.model) && !errors.Is(e.problem, assets.ErrDisabled) {
 		previous.encoder.retain()
+		if e.suggested() && previous.suggested() {
+			e.agreed = previous.agreed
+		}
 		e.encoder, e.recipe, e.manifest = previous.encoder, previous.recipe, previous.manifest
 		e.id, e.revision, e.fingerprint = previous.id, previous.revision, previous.fingerprint
 		e.problem = fmt.Errorf("keeping the version loaded earlier: %w", e.problem)

@@ -39,6 +39,8 @@ type Pool struct {
 	// table is never nil. Configure writes the first one, and the loader the rest.
 	table  atomic.Pointer[table]
 	loader loader
+	// suggestions is written by Suggest.
+	suggestions atomic.Pointer[[]Suggestion]
 	// others counts the requests for models with no tokenizer.
 	others tally
 
@@ -86,7 +88,7 @@ func (p *Pool) registerMetrics(set *metrics.Set) {
 	set.NewGauge("warmpath_tokenizers_unavailable", func() float64 {
 		unavailable := 0.0
 		for _, entry := range p.table.Load().entries {
-			if entry.encoder == nil {
+			if entry.encoder == nil && !entry.suggested() {
 				unavailable++
 			}
 		}
@@ -194,7 +196,7 @@ func (p *Pool) acquire(model string) (*table, *entry, *Encoder) {
 // localObstacle returns why the request can't be tokenized here, or OutcomeExact if it can.
 func localObstacle(entry *entry, request Request) Outcome {
 	switch {
-	case entry == nil:
+	case entry == nil || entry.onTrial():
 		return OutcomeNoTokenizer
 	case entry.encoder == nil:
 		return OutcomeUnavailable

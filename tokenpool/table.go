@@ -7,6 +7,7 @@ import (
 	"io/fs"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"warmpath/assets"
@@ -34,6 +35,8 @@ type entry struct {
 	folder   assets.Folder
 	manifest *assets.Manifest // whose capabilities hold; nil allows everything
 	tally    *tally
+	// agreed is nil unless an engine suggested the folder. Verify sets it.
+	agreed *atomic.Bool
 
 	encoder *Encoder // nil if the tokenizer is unusable
 	// recipe identifies the bytes and settings that the encoder was made from.
@@ -83,6 +86,10 @@ func (c Config) scanRoots() (offers []offer, rootsErr error) {
 // resolve lists the configured models and those that the roots offer, with nothing loaded.
 func resolve(config Config) (entries map[string]*entry, rootsErr error) {
 	offers, rootsErr := config.scanRoots()
+	return resolveOffers(config, offers, rootsErr), rootsErr
+}
+
+func resolveOffers(config Config, offers []offer, rootsErr error) (entries map[string]*entry) {
 	models := slices.Clone(config.Models)
 	for _, offer := range offers {
 		if offer.manifest != nil {
@@ -106,7 +113,7 @@ func resolve(config Config) (entries map[string]*entry, rootsErr error) {
 		}
 		entries[model.Name] = e
 	}
-	return entries, rootsErr
+	return entries
 }
 
 // offer is a folder with its manifest, if it has a valid one.
@@ -171,8 +178,11 @@ func rank(enabled, wantedRevision bool) (score int) {
 	return score
 }
 
-// Has reports whether the model has a tokenizer, usable or not.
-func (p *Pool) Has(model string) bool { return p.table.Load().entries[model] != nil }
+// Has reports whether the model has a tokenizer, usable or not. A suggested one counts once an engine agrees.
+func (p *Pool) Has(model string) bool {
+	entry := p.table.Load().entries[model]
+	return entry != nil && !entry.onTrial()
+}
 
 // Allows returns the model's declared capabilities. With no manifest everything is allowed.
 func (p *Pool) Allows(model string) (tools, thinking bool) {
@@ -186,10 +196,15 @@ func (p *Pool) Allows(model string) (tools, thinking bool) {
 // Fingerprint identifies the files, template and settings that the model's ids come from. It is
 // empty while the tokenizer is unusable. When it changes, earlier results of Verify are void.
 func (p *Pool) Fingerprint(model string) string {
-	if entry := p.table.Load().entries[model]; entry != nil {
-		return entry.recipe
+	entry := p.table.Load().entries[model]
+	switch {
+	case entry == nil:
+		return ""
+	case entry.encoder != nil && entry.onTrial():
+		// Once it is in use, an engine that differs must be distrusted.
+		return entry.recipe + " on trial"
 	}
-	return ""
+	return entry.recipe
 }
 
 // Ready returns an error while a required model's tokenizer is unusable or has no chat template.
@@ -239,6 +254,8 @@ func (e *entry) status() ModelStatus {
 	}
 	if e.problem != nil {
 		status.Reason = e.problem.Error()
+	} else if e.onTrial() {
+		status.Reason = "an engine names this folder, but none has been found to tokenize the same"
 	}
 	if e.encoder != nil {
 		status.State, status.Cuts = string(assets.Available), e.encoder.slicer.Rules()

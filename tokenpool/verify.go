@@ -85,6 +85,9 @@ func (p *Pool) Verify(ctx context.Context, model string, remote Remote) (*Mismat
 	if !compared {
 		return nil, fmt.Errorf("no probe could be compared: %w", cause)
 	}
+	if entry.suggested() {
+		entry.agreed.Store(true)
+	}
 	return nil, nil
 }
 

@@ -14,7 +14,6 @@ import (
 	"warmpath/assets"
 	"warmpath/daemon/config"
 	"warmpath/daemon/discovery"
-	"warmpath/daemon/fleet"
 	"warmpath/daemon/membership"
 	"warmpath/tokenpool"
 )
@@ -61,17 +60,18 @@ func Run(ctx context.Context, c *config.Config) ([]Finding, error) {
 	if err := cmp.Or(tokens.Configure(ctx, c.TokenPoolConfig()), tokens.Wait(ctx)); err != nil {
 		return nil, err
 	}
-	all := tokenizerFindings(tokens.Status())
+	configured := tokens.Status()
+	all := tokenizerFindings(configured)
 
 	wanted, sources, err := discover(ctx, c)
 	if err != nil {
 		return nil, err
 	}
-	engines, err := fleet.Inspect(ctx, wanted, tokens)
+	engines, err := inspect(ctx, c, wanted, tokens)
 	if err != nil {
 		return nil, err
 	}
-	all = append(all, sources...)
+	all = slices.Concat(all, sourceFindings(engines, configured, tokens), sources)
 	for _, engine := range engines {
 		all = append(all, engineFindings(engine)...)
 	}

@@ -10,6 +10,7 @@ import (
 	"warmpath/benchmarks/engine/publish"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/daemontest"
+	"warmpath/tokenpool"
 )
 
 func TestLaterNodeOfADataParallelDeployment(t *testing.T) {
@@ -67,4 +68,23 @@ func TestSleepingEngineIsOutUntilItWakes(t *testing.T) {
 	tell("/wake_up", string(api.StateHealthy))
 	engines[1].Close()
 	mustChat(t, d, hello)
+}
+
+func TestEnginesFolderBecomesItsTokenizer(t *testing.T) {
+	t.Parallel()
+	dir := writeTokenizer(t, t.TempDir())
+	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: dir})
+	must(t, err)
+	t.Cleanup(encoder.Close)
+	same := startEngine(t, engine.Options{Root: dir, Tokenize: func(body []byte, chat bool) ([]uint32, error) {
+		return encoder.Encode(map[bool]tokenpool.Kind{true: tokenpool.Chat, false: tokenpool.Completion}[chat], body)
+	}})
+	other := startEngine(t, engine.Options{Root: dir})
+	d := front(t, fmt.Sprintf("tokenizer: {budget: 20s, asset_roots: [%q]}", dir), same.URL, other.URL)
+	waitVerdict(t, d, same.URL, api.VerdictAgrees)
+	waitVerdict(t, d, other.URL, api.VerdictDiffers)
+	mustChat(t, d, hello)
+	if n := d.Metric("warmpath_tokenize_total", `outcome="exact"`); n != 1 {
+		t.Errorf("%v requests were tokenized locally", n)
+	}
 }

@@ -13,6 +13,8 @@ import (
 // Tokenizers are the local tokenizers, as a tokenpool.Pool has them.
 type Tokenizers interface {
 	Status() []tokenpool.ModelStatus
+	Has(model string) bool
+	Suggest([]tokenpool.Suggestion)
 	Fingerprint(model string) string
 	Verify(ctx context.Context, model string, remote tokenpool.Remote) (*tokenpool.Mismatch, error)
 }
@@ -26,7 +28,7 @@ type agreement struct {
 	retry time.Time
 }
 
-// watchTokenizers has every engine compared again when a local tokenizer changes.
+// watchTokenizers suggests folders, and has every engine compared again when a local tokenizer changes.
 func (f *Fleet) watchTokenizers() {
 	var known map[string]string
 	f.tokenizersDue.repeat(f.ctx, func() time.Duration {
@@ -36,6 +38,7 @@ func (f *Fleet) watchTokenizers() {
 		}
 		f.mu.Lock()
 		defer f.mu.Unlock()
+		f.suggestTokenizers()
 		if !maps.Equal(known, fingerprints) {
 			known = fingerprints
 			for _, engines := range []map[string]*engine{f.engines, f.staged} {
@@ -112,6 +115,9 @@ func (e *engine) compare(in probeInput, model string, last api.Agreement) agreem
 			// A tokenizer that differed stays distrusted until a comparison succeeds.
 			a.Agreement = last
 		}
+	case mismatch != nil && !e.fleet.opts.Tokenizers.Has(model):
+		// Nobody configured this tokenizer and nothing uses it, so nothing is wrong.
+		a.Agreement = api.Agreement{Verdict: api.VerdictUnverified, Detail: "the folder that the engine names is not used: " + mismatch.String()}
 	case mismatch != nil:
 		a.Agreement = api.Agreement{Verdict: api.VerdictDiffers, Detail: mismatch.String()}
 		e.logger.Warn("the engine tokenizes differently, so local token ids are not used for it", "model", model, "difference", a.Detail)

@@ -56,6 +56,8 @@ type Fleet struct {
 	eventSockets kvevents.Registry[*rank]
 	// eventsStopped is set once KV events are left to a successor.
 	eventsStopped bool
+	// modelsChanged is set until the tokenizers have been told.
+	modelsChanged bool
 }
 
 // New returns an empty fleet. Apply starts its probes, and Close ends them.
@@ -108,6 +110,7 @@ func (f *Fleet) Apply(change membership.Change, publish Publish) {
 			e.logger.Info("endpoint removed")
 			e.stop()
 			delete(f.engines, url)
+			f.modelsChanged = true
 		}
 	}
 	for _, spec := range change.Endpoints {

@@ -71,6 +71,10 @@ func (r *rig) publish(changed []router.Member, removed []*router.Target) {
 
 func (r *rig) Status() []tokenpool.ModelStatus { return []tokenpool.ModelStatus{{Model: "demo"}} }
 
+func (r *rig) Has(model string) bool { return model == "demo" }
+
+func (r *rig) Suggest([]tokenpool.Suggestion) {}
+
 func (r *rig) Fingerprint(model string) string {
 	r.mu.Lock()
 	defer r.mu.Unlock()

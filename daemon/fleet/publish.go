@@ -26,7 +26,7 @@ func (e *engine) refresh() {
 		return
 	}
 	if now.revision != e.summary.revision || now.kind != e.summary.kind {
-		e.member = e.describe()
+		e.member, e.fleet.modelsChanged = e.describe(), true
 	}
 	e.member.Healthy, e.member.Drained, e.member.CountsTokens = now.healthy, now.drained, now.countsTokens
 	for _, r := range e.ranks {
