@@ -202,6 +202,13 @@ func (c *call) errorEvents(g *generation, f format, status int) []byte {
 	case *responsesFormat:
 		response := f.whole(g)
 		code := cmp.Or(map[int]string{400: "invalid_prompt", 429: "rate_limit_exceeded", 503: "server_is_overloaded"}[status], "server_error")
+		if c.engine.opts.Flavor == SGLang {
+			// It has one code for every failure, and counts no tokens for a request that it refused.
+			code = "server_error"
+			if status == http.StatusServiceUnavailable && c.fault.AfterTokens == 0 {
+				response["usage"] = object{"input_tokens": 0, "output_tokens": 0}
+			}
+		}
 		response["status"], response["error"] = "failed", object{"code": code, "message": message}
 		return namedEvent("response.failed", object{"response": response})
 	}

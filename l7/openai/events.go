@@ -121,10 +121,7 @@ func (e *Events) readData(route *Route, kind eventKind, data []byte) (output boo
 		e.Token = e.Token || !route.Is(CreatesResponse) && bytes.Contains(data, []byte("message_start"))
 		return false
 	case kind == failedResponse:
-		e.Status = http.StatusInternalServerError
-		if cause := member(member(data, "response"), "error"); cause != nil {
-			e.Status = statusOf(cause)
-		}
+		e.Status = failedStatus(fromMember(data, "response"))
 	case kind == errorEvent:
 		e.Status = cmp.Or(ErrorStatus(data), statusOf(data))
 	case suspect:
@@ -162,6 +159,34 @@ func ErrorStatus(object []byte) int {
 		}
 	}
 	return 0
+}
+
+// failedStatus returns the status that a failed response stands for. The response may be cut short.
+func failedStatus(response []byte) int {
+	status := http.StatusInternalServerError
+	if cause := member(response, "error"); cause != nil {
+		status = statusOf(cause)
+	}
+	// SGLang calls every failure a server_error. If it read no token, its queue was full or too slow.
+	if status == http.StatusInternalServerError && string(member(member(response, "usage"), "input_tokens")) == "0" {
+		return http.StatusServiceUnavailable
+	}
+	return status
+}
+
+// fromMember returns the rest of an object from a key's value on, so that the value may be cut short.
+func fromMember(object []byte, key string) []byte {
+	c := cursor{data: object}
+	if !c.open('{') {
+		return nil
+	}
+	for c.more('}') {
+		if c.key() == key {
+			return object[c.pos:]
+		}
+		c.value()
+	}
+	return nil
 }
 
 // statusOf reads an error's code or type. One that names no known status is taken for the request's fault.

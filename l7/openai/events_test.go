@@ -48,6 +48,10 @@ var eventStreams = []struct {
 	{"/v1/responses", created + textDelta, seen{true, true, 0}},
 	{"/v1/responses", created + "event: error\ndata: {\"code\":\"rate_limit_exceeded\",\"type\":\"error\"}\n\n", seen{status: 429}},
 	{"/v1/responses", textDelta + `data: {"type":"response.failed","response":{"error":{"code":"invalid_prompt"}}}` + "\n\n", seen{true, true, 400}},
+	{"/v1/responses", created + `data: {"type":"response.failed","response":{"usage":{"input_tokens":0},"error":{"code":"server_error"}}}` + "\n\n", seen{status: 503}},
+	{"/v1/responses", created + `data: {"type":"response.failed","response":{"usage":{"input_tokens":9},"error":{"code":"server_error"}}}` + "\n\n", seen{status: 500}},
+	{"/v1/responses", created + `data: {"type":"response.failed","response":{"usage":{"input_tokens":0},"error":{"code":"invalid_prompt"}}}` + "\n\n", seen{status: 400}},
+	{"/v1/responses", `data: {"type":"response.failed","response":{"usage":{"input_tokens":0},"instructions":"` + strings.Repeat("x", 9000) + `","error":{"code":"server_error"}}}` + "\n\n", seen{status: 503}},
 	{"/v1/responses", "event: response.failed\ndata: {\"response\":{\"error\":{\"code\":\"server_error\"},\"instructions\":\"" + strings.Repeat("x", 9000) + "\"}}\n\n", seen{status: 500}},
 }
 

@@ -21,7 +21,7 @@ import (
 const (
 	// maxHeldBytes bounds what is held back. Past it, the client gets the response as it is.
 	maxHeldBytes = 64 << 10
-	// briefHold is how long opening events wait for a refusal behind them, and an error for its end.
+	// briefHold is how long an opening that follows the prefill waits for a refusal behind them, and an error for its end.
 	briefHold = 50 * time.Millisecond
 )
 
@@ -344,9 +344,13 @@ func (s *Stream) Tick(now time.Time) (step Step, next time.Time) {
 // tickHold limits how long the head, and the bytes behind it, are held back.
 func (s *Stream) tickHold(now time.Time) (step Step, next time.Time) {
 	s.headDue = earliest(s.headDue, now.Add(s.opts.HeadWait))
-	if s.refusing() || s.events.Opened {
+	switch {
+	case s.refusing() || s.events.Token:
 		s.heldUntil = earliest(s.heldUntil, now.Add(briefHold))
-	} else if s.heard && len(s.held) > 0 {
+	case s.events.Opened:
+		// These events came before the engine's scheduler saw the request, so they wait as the head does.
+		s.heldUntil = earliest(s.heldUntil, now.Add(max(briefHold, s.headDue.Sub(now))))
+	case s.heard && len(s.held) > 0:
 		s.heldUntil = earliest(s.heldUntil, now.Add(s.opts.HeadWait))
 	}
 	switch {

@@ -18,6 +18,7 @@ const (
 	token   = "data: {\"choices\":[]}\n\n"
 	busy    = "data: {\"error\":{\"code\":503}}\n\n"
 	opening = "event: message_start\ndata: {\"type\":\"message_start\"}\n\n"
+	created = "event: response.created\ndata: {\"type\":\"response.created\"}\n\n"
 	ping    = ": ping\n\n"
 	beat    = ": keep-alive\n\n"
 	last    = "0\r\n\r\n"
@@ -152,8 +153,11 @@ func TestAFailureBeforeAnyEventLeavesRoomForAnotherEngine(t *testing.T) {
 		"one in two pieces": {func(s *script) {
 			s.begin("a", chunked).feed(chunk(busy[:9])).wait(time.Second/2).feed(chunk(busy[9:]), last)
 		}, Refused, 503},
-		"one with no end":           {func(s *script) { s.begin("a", chunked).feed(chunk(busy)).wait(briefHold) }, Refused, 503},
-		"one behind an opening":     {func(s *script) { s.begin("a", chunked).feed(chunk(opening)).wait(briefHold/2).feed(chunk(busy), last) }, Refused, 503},
+		"one with no end":       {func(s *script) { s.begin("a", chunked).feed(chunk(busy)).wait(briefHold) }, Refused, 503},
+		"one behind an opening": {func(s *script) { s.begin("a", chunked).feed(chunk(opening)).wait(briefHold/2).feed(chunk(busy), last) }, Refused, 503},
+		"one a step after created": {func(s *script) {
+			s.begin("a", chunked).feed(chunk(created)).wait(time.Second/2).feed(chunk(busy), last)
+		}, Refused, 503},
 		"an error as a whole body":  {func(s *script) { s.begin("a", "200 OK\r\nContent-Length: 22\r\n").feed(`{"error":{"code":500}}`) }, Refused, 500},
 		"a stream with nothing":     {func(s *script) { s.begin("a", chunked).feed(chunk("data: [DONE]\n\n"), last) }, Refused, 502},
 		"a cut in the first event":  {func(s *script) { s.begin("a", chunked).feed(chunk(token)[:9]).take(s.Fail(io.EOF)) }, Failed, 200},
@@ -207,6 +211,8 @@ func TestARefusalThatNobodyBettersPassesUnchanged(t *testing.T) {
 func TestHoldingIsBounded(t *testing.T) {
 	newScript(t, 0).begin("a", chunked).feed(chunk(opening)).wait(briefHold-1).want(More, "").
 		wait(1).want(More, chunk(opening), "committed", "first token", "head 200 a")
+	newScript(t, 0).begin("a", chunked).wait(time.Second/2).feed(chunk(created)).wait(time.Second/2-1).want(More, "").
+		wait(1).want(More, chunk(created), "committed", "head 200 a")
 	newScript(t, 0).begin("a", chunked).feed(chunk("data: no end")).wait(time.Second).want(More, chunk("data: no end"), "committed", "head 200 a")
 	huge := chunk("event: response.created\ndata: " + strings.Repeat("x", maxHeldBytes))
 	newScript(t, 0).begin("a", chunked).feed(huge).want(More, huge, "committed", "head 200 a")
