@@ -133,8 +133,9 @@ func (e *Engine) postFault(w http.ResponseWriter, r *http.Request) {
 func (c *call) openAPI() error {
 	paths := object{}
 	for _, r := range c.engine.mounted {
-		// FastAPI leaves WebSocket routes out of the document.
-		if r.path != "/v1/realtime" {
+		// FastAPI leaves WebSocket routes out of the document, and SGLang these two.
+		hidden := c.engine.opts.Flavor == SGLang && (r.path == "/tokenize" || r.path == "/detokenize")
+		if r.path != "/v1/realtime" && !hidden {
 			paths[r.path] = object{strings.ToLower(r.method): object{"responses": object{"200": object{"description": "OK"}}}}
 		}
 	}

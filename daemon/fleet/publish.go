@@ -56,7 +56,7 @@ func (f *Fleet) touch(ranks ...*rank) {
 func (e *engine) describe() router.Member {
 	m := router.Member{
 		Make: e.kind(), Pools: e.spec.Pool, APIKey: e.spec.APIKey.Value(), Protocol: router.Protocol(e.spec.Protocol), BootstrapPort: e.spec.BootstrapPort,
-		Models: make([]router.Model, len(e.models)), Mounted: e.mounted,
+		Models: make([]router.Model, len(e.models)), Mounted: e.kind().Dialect().Mounted(e.mounted),
 		Declared: make(map[string]router.Declaration, len(e.spec.Routes)), Distrusted: map[string]bool{},
 	}
 	m.AnyModel, m.Flags = e.spec.AnyModel, e.flags

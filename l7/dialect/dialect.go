@@ -2,6 +2,8 @@
 package dialect
 
 import (
+	"maps"
+
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 )
@@ -32,6 +34,8 @@ type Dialect struct {
 	// NoTokenize is set if it has no route that tokenizes, and no OpenAPI document that would say so.
 	NoTokenize bool
 	Probes     Probes
+	// undocumented holds the paths that it serves but leaves out of its OpenAPI document.
+	undocumented []string
 
 	// FoldName, if set, gives the one form of all the spellings that it takes for a model's name.
 	FoldName func(name string) string
@@ -77,6 +81,18 @@ func (m Make) Dialect() *Dialect {
 		return &tensorRTLLM
 	}
 	return &other
+}
+
+// Mounted returns the paths that an engine serves, given those in its OpenAPI document, or nil if it has none.
+func (d *Dialect) Mounted(documented map[string]bool) map[string]bool {
+	if documented == nil || len(d.undocumented) == 0 {
+		return documented
+	}
+	mounted := maps.Clone(documented)
+	for _, path := range d.undocumented {
+		mounted[path] = true
+	}
+	return mounted
 }
 
 // IsRoutingHeader reports the headers with which some engine is told which rank to use, or whom to dial

@@ -17,6 +17,7 @@ var sglang = Dialect{
 	SplitName:     splitSGLangName,
 	adapterNaming: sglangAdapterNaming,
 	RankKey:       sglangRankKey,
+	undocumented:  []string{"/tokenize", "/detokenize"},
 	FlagsPath:     "/server_info",
 	priorityRoute: sglangTakesPriority,
 	ParseFlags:    parseSGLangFlags,
