@@ -147,9 +147,16 @@ func (c *call) flush() error { return http.NewResponseController(c.w).Flush() }
 // fail answers with vLLM's error envelope.
 func (c *call) fail(err error) {
 	var r *refusal
-	if errors.As(err, &r) {
-		c.json(r.status, errorBody(r.status, r.message))
+	if !errors.As(err, &r) {
+		return
 	}
+	body := errorBody(r.status, r.message)
+	// On its chat and completion routes, SGLang's error is the whole body.
+	if c.engine.opts.Flavor == SGLang && strings.HasSuffix(c.r.URL.Path, "/completions") {
+		body = body["error"].(object)
+		body["object"] = "error"
+	}
+	c.json(r.status, body)
 }
 
 func errorBody(status int, message string) object {

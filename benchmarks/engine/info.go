@@ -158,7 +158,8 @@ func (c *call) metrics() error {
 			x.add("sglang:num_queue_reqs", labels, load.Waiting)
 			x.add("sglang:token_usage", labels, load.KVUsage)
 			x.add("sglang:max_total_num_tokens", labels, timing.CacheTokens)
-			x.add("sglang:cache_config_info", fmt.Sprintf(`%s,num_pages="%d",page_size="%d"`, labels, blocks, timing.BlockTokens), 1)
+			x.add("sglang:realtime_tokens_total", labels+`,mode="prefill_compute"`, load.QueriedTokens-load.HitTokens)
+			x.add("sglang:realtime_tokens_total", labels+`,mode="decode"`, c.process.ranks[i].generated.Load())
 		case LlamaCpp:
 			x.add("llamacpp:requests_processing", "", load.Running)
 			x.add("llamacpp:requests_deferred", "", load.Waiting)
@@ -186,7 +187,7 @@ func (c *call) metrics() error {
 	}
 	if started := c.process.started.UnixMicro(); c.isLlama() {
 		c.w.Header().Set("Process-Start-Time-Unix", fmt.Sprint(started))
-	} else {
+	} else if c.engine.opts.Flavor != SGLang {
 		x.add("process_start_time_seconds", "", float64(started)/1e6)
 	}
 

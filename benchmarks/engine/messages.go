@@ -65,7 +65,7 @@ func (messagesFormat) appendToken(events []byte, _ int, word string) []byte {
 
 func (f messagesFormat) closing(g *generation) []byte {
 	usage := f.usage(g, g.output)
-	if f.llama {
+	if f.llama || f.sglang {
 		usage = object{"output_tokens": g.output}
 	}
 	return slices.Concat(

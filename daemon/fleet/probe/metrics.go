@@ -35,7 +35,7 @@ type Rank struct {
 	KVUsage float64
 	// CacheTokens is 0 when unknown.
 	CacheTokens int
-	// Tokens is this rank's share of Scrape.Tokens. Only vLLM's moves in the middle of a request.
+	// Tokens is this rank's share of Scrape.Tokens. llama.cpp's moves only as a request ends.
 	Tokens float64
 }
 
@@ -115,6 +115,8 @@ const (
 	adapters
 	started
 	tokens
+	// finishedTokens are counted for all ranks together, as requests end.
+	finishedTokens
 	sleepState
 )
 
@@ -136,9 +138,11 @@ func meaningOf(name []byte) meaning {
 		return sleepState
 	case "process_start_time_seconds":
 		return started
-	case "vllm:prompt_tokens_total", "vllm:generation_tokens_total", "sglang:prompt_tokens_total",
-		"sglang:generation_tokens_total", "llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total":
+	case "vllm:prompt_tokens_total", "vllm:generation_tokens_total", "sglang:realtime_tokens_total",
+		"llamacpp:prompt_tokens_total", "llamacpp:tokens_predicted_total":
 		return tokens
+	case "sglang:prompt_tokens_total", "sglang:generation_tokens_total":
+		return finishedTokens
 	}
 	return unused
 }
@@ -249,6 +253,8 @@ func (r *reading) add(name string, series *dto.Metric) {
 	case tokens:
 		r.Tokens = max(r.Tokens, 0) + value
 		rank.Tokens += value
+	case finishedTokens:
+		r.Tokens = max(r.Tokens, 0) + value
 	}
 }
 

@@ -49,6 +49,9 @@ func TestMetrics(t *testing.T) {
 	f(sglangMetrics, Scrape{Kind: dialect.SGLang, Ranks: []Rank{{0, 3, 1, 0.5, 90000, 0}}, Tokens: -1})
 	f("sglang:num_running_reqs{dp_rank=\"2\"} 1\nsglang:num_running_reqs{dp_rank=\"3\"} 4\n",
 		Scrape{Kind: dialect.SGLang, Ranks: []Rank{{Number: 2, Running: 1}, {Number: 3, Running: 4}}, Tokens: -1})
+	f("sglang:num_running_reqs{dp_rank=\"0\"} 1\nsglang:num_running_reqs{dp_rank=\"1\"} 1\n"+
+		"sglang:realtime_tokens_total{dp_rank=\"1\",mode=\"decode\"} 7\nsglang:generation_tokens_total 5\n",
+		Scrape{Kind: dialect.SGLang, Ranks: []Rank{{Running: 1}, {Number: 1, Running: 1, Tokens: 7}}, Tokens: 12})
 	f("llamacpp:requests_processing 2\nllamacpp:requests_deferred 7\nllamacpp:prompt_tokens_total 9\n",
 		Scrape{Kind: dialect.LlamaCpp, Ranks: []Rank{{Running: 2, Waiting: 7, Tokens: 9}}, Tokens: 9})
 	f("vllm:num_requests_running 1\nvllm:cache_config_info{block_size=\"16\",num_gpu_blocks=\"9\",kv_cache_size_tokens=\"100\"} 1\n",
