@@ -3,6 +3,7 @@ package daemon
 import (
 	"context"
 
+	"warmpath/l7/openai"
 	"warmpath/l7/router"
 	"warmpath/tokenpool"
 )
@@ -11,10 +12,7 @@ import (
 type tokenizer struct{ *tokenpool.Pool }
 
 func (t tokenizer) Tokenize(ctx context.Context, r router.TokenRequest, tokens *router.Tokens) error {
-	request := tokenpool.Request{Model: r.Model, Kind: tokenpool.Chat, Body: r.Body, TextBytes: r.TextBytes, SkipLocal: r.SkipLocal}
-	if r.Completion {
-		request.Kind = tokenpool.Completion
-	}
+	request := tokenpool.Request{Model: r.Model, Kind: tokenKind(r.Route), Body: r.Body, TextBytes: r.TextBytes, SkipLocal: r.SkipLocal}
 	if r.Remote != nil {
 		request.Remote = r.Remote
 	}
@@ -24,4 +22,17 @@ func (t tokenizer) Tokenize(ctx context.Context, r router.TokenRequest, tokens *
 		IDs: result.IDs, Count: result.Count, Exact: result.Exact, Local: result.Outcome == tokenpool.OutcomeExact, Outcome: result.Outcome.String(),
 	}
 	return err
+}
+
+// tokenKind tells how the tokenizer reads a body that is sent to the route.
+func tokenKind(route *openai.Route) tokenpool.Kind {
+	switch {
+	case route.Is(openai.Completion):
+		return tokenpool.Completion
+	case route.Is(openai.Anthropic):
+		return tokenpool.Messages
+	case route.Is(openai.CreatesResponse):
+		return tokenpool.Responses
+	}
+	return tokenpool.Chat
 }

@@ -71,17 +71,29 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 	return OutcomeRemoteError
 }
 
+// promptKeys are the fields of a chat request that can change its prompt. Each engine's /tokenize
+// ignores those that it doesn't know.
+var promptKeys = []string{
+	"messages", "tools", "tool_choice", "parallel_tool_calls", "response_format", "reasoning_effort", "continue_final_message",
+	"chat_template_kwargs", "mm_processor_kwargs",
+	// vLLM's.
+	"documents", "add_generation_prompt", "add_special_tokens", "chat_template", "media_io_kwargs",
+	// SGLang's.
+	"reasoning", "thinking", "task", "input_ids",
+}
+
 // askEngine sends the fields of the request that bear on its prompt, and no others.
 func askEngine(ctx context.Context, request Request) ([]uint32, error) {
 	var given map[string]sonic.NoCopyRawMessage
-	if sonic.Unmarshal(request.Body, &given) != nil || isSet(given["truncate_prompt_tokens"]) {
+	if sonic.Unmarshal(request.Body, &given) != nil || request.Kind != Chat && request.Kind != Completion {
+		return nil, errNotForRemote
+	}
+	// These change a prompt in ways that /tokenize doesn't follow.
+	if isSet(given["truncate_prompt_tokens"]) || request.Kind == Completion && (isSet(given["suffix"]) || isSet(given["prompt_embeds"])) {
 		return nil, errNotForRemote
 	}
 	ask := map[string]any{"model": request.Model}
-	for _, key := range []string{
-		"messages", "tools", "documents", "reasoning_effort", "add_generation_prompt", "continue_final_message",
-		"chat_template", "chat_template_kwargs", "mm_processor_kwargs", "add_special_tokens",
-	} {
+	for _, key := range promptKeys {
 		if isSet(given[key]) && (request.Kind == Chat || key == "add_special_tokens") {
 			ask[key] = given[key]
 		}

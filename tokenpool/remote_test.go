@@ -46,6 +46,8 @@ func TestEngineIsSentOnlyWhatBearsOnThePrompt(t *testing.T) {
 		}
 	}
 	f(Chat, `{"model":"alias","messages":[1],"tools":null,"stream":true,"reasoning_effort":"low"}`, `{"model":"m","messages":[1],"reasoning_effort":"low"}`)
+	const shaping = `"messages":[1],"tools":[2],"tool_choice":"none","parallel_tool_calls":false,"response_format":{"type":"json_object"},"thinking":{}}`
+	f(Chat, `{"max_tokens":9,`+shaping, `{"model":"m",`+shaping)
 	f(Completion, `{"prompt": "a","messages":[1],"kv_transfer_params":{}}`, `{"model":"m","prompt":"a","content":"a","add_special":true}`)
 	f(Completion, `{"prompt":[7,8]}`, `null`)
 }
@@ -64,6 +66,7 @@ func TestRemoteFailuresFallBack(t *testing.T) {
 	f(OutcomeRemoteError, `{"prompt":"a"}`, func(context.Context, []byte) ([]byte, error) { return nil, errors.New("404") })
 	f(OutcomeUnsupported, `{"prompt":["a","b"]}`, answering(`{"tokens":[1]}`))
 	f(OutcomeUnsupported, `{"prompt":"a","truncate_prompt_tokens":1}`, answering(`{"tokens":[1]}`))
+	f(OutcomeUnsupported, `{"prompt":"a","suffix":"b"}`, answering(`{"tokens":[1]}`))
 	f(OutcomeTooLarge, fmt.Sprintf(`{"prompt":%q}`, strings.Repeat("a", maxRemoteBytes)), answering(`{"tokens":[1]}`))
 }
 

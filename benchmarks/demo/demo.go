@@ -46,6 +46,16 @@ func Tokenize(encoder *tokenpool.Encoder) func(body []byte, chat bool) ([]uint32
 	}
 }
 
+// TokenizeAPI does the same for the Messages and Responses routes.
+func TokenizeAPI(encoder *tokenpool.Encoder) func(body []byte, messages bool) ([]uint32, error) {
+	return func(body []byte, messages bool) ([]uint32, error) {
+		if messages {
+			return encoder.Encode(tokenpool.Messages, body)
+		}
+		return encoder.Encode(tokenpool.Responses, body)
+	}
+}
+
 // Run shows the demo, then serves until ctx ends.
 func Run(ctx context.Context, opts Options) error {
 	dir, err := os.MkdirTemp("", "warmpath-demo")
@@ -64,7 +74,7 @@ func Run(ctx context.Context, opts Options) error {
 	args := []string{"serve", "--listen", opts.Listen, "--admin-listen", opts.AdminListen, "--tokenizer", "demo=" + dir}
 	var urls []string
 	for range engines {
-		server, err := engine.Start(engine.Options{Tokenize: Tokenize(encoder), NoRecords: true, MaxModelLen: 131072})
+		server, err := engine.Start(engine.Options{Tokenize: Tokenize(encoder), TokenizeAPI: TokenizeAPI(encoder), NoRecords: true, MaxModelLen: 131072})
 		if err != nil {
 			return err
 		}

@@ -10,7 +10,7 @@ func (c *call) messagesPrompt() (prompt, error) {
 	if err := t.addRequest(c.fields["tools"], c.fields["system"], c.fields["messages"]); err != nil {
 		return prompt{}, err
 	}
-	return c.textPrompt(t.rendered(), t.last)
+	return c.convertedPrompt(&t, true)
 }
 
 func (c *call) messages() error {

@@ -131,6 +131,19 @@ func (c *call) textPrompt(text, last string) (prompt, error) {
 	return prompt{builtinTokens(text), last}, nil
 }
 
+// convertedPrompt is the prompt of a Messages or Responses request. Each make converts those in its own way.
+func (c *call) convertedPrompt(t *transcript, messages bool) (prompt, error) {
+	opts := &c.engine.opts
+	if opts.TokenizeAPI == nil || opts.Flavor != VLLM || c.text("previous_response_id") != "" {
+		return c.textPrompt(t.rendered(), t.last)
+	}
+	tokens, err := opts.TokenizeAPI(c.body, messages)
+	if err != nil {
+		return prompt{}, refuse(http.StatusBadRequest, "%v", err)
+	}
+	return prompt{tokens: tokens, last: t.last}, nil
+}
+
 func (c *call) chatPrompt() (prompt, error) {
 	var t transcript
 	if err := t.addRequest(c.fields["tools"], nil, c.fields["messages"]); err != nil {

@@ -66,7 +66,7 @@ func (c *call) createResponse() error {
 	if err := t.addRequest(c.fields["tools"], c.fields["instructions"], input); err != nil {
 		return err
 	}
-	p, err := c.textPrompt(t.rendered(), t.last)
+	p, err := c.convertedPrompt(&t, false)
 	if err != nil {
 		return err
 	}

@@ -35,6 +35,7 @@ func startEventFleet(t *testing.T, n int, opts engine.Options, replay string) ev
 		t.Fatal(err)
 	}
 	opts.Tokenize, opts.Events = demo.Tokenize(encoder), &publish.Options{Bind: "tcp://127.0.0.1:0", Replay: replay}
+	opts.TokenizeAPI = demo.TokenizeAPI(encoder)
 	f, yaml := eventFleet{t: t}, "tokenizer: {budget: 20s}\nendpoints:\n"
 	f.engines, _ = startFleet(t, n, opts)
 	for _, s := range f.engines {

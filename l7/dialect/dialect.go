@@ -31,6 +31,10 @@ type Dialect struct {
 	// RanksByPosition is set if a request names a data-parallel rank by its position among those of that
 	// server, while metrics and the ports of KV events go by its number in the whole deployment.
 	RanksByPosition bool
+	// ConvertsAsWeDo is set if it makes the same chat of a Messages or Responses request as our tokenizer.
+	ConvertsAsWeDo bool
+	// ShapesPrompt is set if the fields behind openai.Request.ShapesPrompt give it another prompt than vLLM's.
+	ShapesPrompt bool
 	// NoTokenize is set if it has no route that tokenizes, and no OpenAPI document that would say so.
 	NoTokenize bool
 	Probes     Probes

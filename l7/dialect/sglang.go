@@ -14,6 +14,7 @@ import (
 const SGLang Make = "sglang"
 
 var sglang = Dialect{
+	ShapesPrompt:  true,
 	SplitName:     splitSGLangName,
 	adapterNaming: sglangAdapterNaming,
 	RankKey:       sglangRankKey,

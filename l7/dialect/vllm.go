@@ -11,6 +11,7 @@ const VLLM Make = "vllm"
 
 var vllm = Dialect{
 	RanksByPosition:         true,
+	ConvertsAsWeDo:          true,
 	ClampsOutput:            true,
 	RefusesLimitOverContext: true,
 	ReadsPriorityHeader:     true,

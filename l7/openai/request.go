@@ -98,6 +98,9 @@ type Request struct {
 	// MaxOutputTokens is 0 if the request leaves it to the engine.
 	MaxOutputTokens         int
 	Stream, Tools, Thinking bool
+	// ShapesPrompt is set by a field that some engines let change the prompt, and vLLM does not or does
+	// otherwise: a tool_choice of none or of one tool, a switch for thinking, a task, or ids beside messages.
+	ShapesPrompt bool
 	// Truncates is set when the engine is asked to cut a prompt that doesn't fit.
 	Truncates bool
 	// Batch is the number of prompts, if the body gives a list of them.
@@ -162,6 +165,7 @@ func (r *Request) Decode(body []byte) error {
 	}
 	asked.tools, asked.functions = r.fields[fieldTools], r.fields[fieldFunctions]
 	r.Tools, r.Thinking = asked.judge(0)
+	r.ShapesPrompt = asked.shapePrompt() || r.fields[fieldInputIDs] != nil
 	return r.interpret()
 }
 
@@ -205,6 +209,7 @@ type switches struct {
 	tools, functions                     []byte
 	effort, reasoning, thinking, enabled []byte
 	extraBody, templateArgs              []byte
+	toolChoice, task                     []byte
 }
 
 func (s *switches) note(key string, value []byte) {
@@ -221,11 +226,21 @@ func (s *switches) note(key string, value []byte) {
 		s.thinking = value
 	case "enable_thinking":
 		s.enabled = value
+	case "tool_choice":
+		s.toolChoice = value
+	case "task":
+		s.task = value
 	case "extra_body":
 		s.extraBody = value
 	case "chat_template_kwargs":
 		s.templateArgs = value
 	}
+}
+
+func (s *switches) shapePrompt() bool {
+	narrows := string(s.toolChoice) == `"none"` || bytes.HasPrefix(s.toolChoice, []byte("{"))
+	return narrows && s.tools != nil ||
+		unlessNull(s.effort) != nil || unlessNull(s.reasoning) != nil || unlessNull(s.thinking) != nil || unlessNull(s.task) != nil
 }
 
 func (s *switches) judge(depth int) (tools, thinking bool) {

@@ -37,6 +37,10 @@ func (x *exchange) forward(ctx context.Context) *openai.Error {
 		case f.leg == nil && err == nil:
 			return nil
 		case f.leg != nil && ctx.Err() == nil && !x.stream.Committed() && (f.granted || !f.denied && x.plan.Retry(&f.leg.Lease)):
+			if f.leg.Outgrown() {
+				// A longer context has room, so this refusal must not stand in for a later failure.
+				x.kept = nil
+			}
 			continue
 		case x.kept != nil && ctx.Err() == nil && x.stream.Takes(x.kept.Answer):
 			x.plan.Placement = x.kept.placement
@@ -152,7 +156,7 @@ func (x *exchange) relay(l *leg, first []byte) failure {
 	step := stream.Relay(s, s.Feed(first), &l.source, loans)
 	refused := step == stream.Refused
 	if refused {
-		l.Finish(router.Outcome{End: router.Answered, Status: s.Status()})
+		l.Finish(router.Outcome{End: router.Answered, Status: s.Status(), TooLong: s.TooLong()})
 		if l.ctx.Err() == nil && x.plan.Retry(&l.Lease) {
 			x.keep(s.Keep(), s.Status())
 			l.hangUp(s.Drained())

@@ -109,7 +109,7 @@ func (l *leg) prefill(route *openai.Route, body []byte) (_ *prefillAnswer, ok bo
 		events.Scan(route, a.body)
 		outcome.Status = max(outcome.Status, events.Status)
 	}
-	ok = outcome.Status < 300
+	ok, outcome.TooLong = outcome.Status < 300, openai.RefusesLength(outcome.Status, a.body)
 	if ok {
 		var usage openai.Usage
 		usage.ScanRoute(route, a.body)

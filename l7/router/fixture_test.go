@@ -49,6 +49,9 @@ func (f *fixture) Allows(model string) (tools, thinking bool) { return model != 
 
 func (f *fixture) Tokenize(_ context.Context, r TokenRequest, tokens *Tokens) error {
 	n := f.counts[r.Model]
+	if r.SkipLocal {
+		n = 0
+	}
 	*tokens = Tokens{Count: n, Exact: n > 0, Local: n > 0, Outcome: "exact"}
 	return nil
 }

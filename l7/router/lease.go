@@ -38,6 +38,8 @@ type Outcome struct {
 	Cause error
 	// Local marks an Unreachable that is no fault of the endpoint's, such as a lack of descriptors.
 	Local bool
+	// TooLong marks an error that says that the request doesn't fit the engine's context.
+	TooLong bool
 	// Committed is set once the client has had an event or a byte of a body, which rules out a retry.
 	Committed bool
 	// PromptTokens and CachedTokens are the engine's usage. CachedOmitted is set if it gave only the first.
@@ -64,6 +66,8 @@ type attempt struct {
 	route    *openai.Route
 	model    *model
 	received time.Time
+	// room is the length of the model's context on the endpoint.
+	room int
 
 	// streamed is set if the engine should answer as soon as its prefill is done.
 	splits, streamed bool
@@ -168,6 +172,7 @@ func (l *Lease) Finish(o Outcome) {
 		if !o.Local {
 			l.fault(o.End, o.Cause.Error())
 		}
+	case l.Outgrown():
 	// An SDK hangs up when it reads an error event, so the error comes before the client's leaving.
 	case o.Status >= 300:
 		l.judgeError(o.Status)

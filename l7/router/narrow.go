@@ -2,7 +2,6 @@ package router
 
 import (
 	"cmp"
-	"math"
 	"net/http"
 	"slices"
 
@@ -71,54 +70,3 @@ func sharedPool(offers []offer) string {
 	}
 	return pool
 }
-
-// fitContext keeps the endpoints whose context holds the request. Only a count that is certain
-// can refuse it; otherwise the longest context gets it, and the engine decides.
-func (p *Plan) fitContext(c *choice, prompt *prompt) *openai.Error {
-	if !p.Route.Is(openai.JSON) || p.Route.Is(openai.Cheap|openai.Media) {
-		return nil
-	}
-	// A pooling model may fill its context, or take a longer input in pieces.
-	certain := prompt.exact && p.decoded.Batch <= 1 && !p.decoded.Truncates && p.Route.Is(openai.Generates)
-	needed := prompt.mostTokens() + p.decoded.MaxOutputTokens
-	if certain {
-		needed = prompt.tokens + max(p.decoded.MaxOutputTokens, 1)
-	}
-	if needed <= c.model.shortestContext {
-		return nil
-	}
-	tokenizer := c.tokenizerName(p.router.opts.Tokenizer)
-	// Each half of a split needs an endpoint, so the prefill role is compared apart.
-	var longest, longestUsable, longestPrefill int
-	for _, o := range p.eligible.offers {
-		longest = max(longest, o.room())
-		if o.status().Usable() {
-			longestUsable = max(longestUsable, o.room())
-		}
-		if o.Role == RolePrefill {
-			longestPrefill = max(longestPrefill, o.room())
-		}
-		certain = certain && (!prompt.local || !o.Distrusted[tokenizer])
-	}
-	if certain && needed > longest {
-		if p.eligible.prefer(func(o offer) bool {
-			return o.room() == longest && (p.view.AllowLongOutput && prompt.tokens < longest ||
-				o.dialect.ServesOverlong(&o.Flags, prompt.tokens, p.decoded.MaxOutputTokens, longest))
-		}, shortContext) {
-			return nil
-		}
-		return openai.Errorf(http.StatusBadRequest, "context_length_exceeded",
-			"this model's maximum context length is %d tokens, but the request needs %d: %d in the prompt and %d for the output",
-			longest, needed, prompt.tokens, needed-prompt.tokens)
-	}
-	if !certain {
-		needed = min(needed, longestUsable)
-	}
-	p.eligible.prefer(func(o offer) bool {
-		return o.room() >= needed || !certain && o.Role == RolePrefill && o.room() == longestPrefill
-	}, shortContext)
-	return nil
-}
-
-// room is the context length, taking an unknown one as enough.
-func (o offer) room() int { return cmp.Or(o.contextTokens, math.MaxInt) }

@@ -112,6 +112,9 @@ func (p *Plan) gather(role Role) bool {
 		if p.history.failedAt(o.Target) {
 			return failedHere
 		}
+		if p.history.outgrown.rulesOut(o) {
+			return shortContext
+		}
 		return kept
 	})
 	if role != RoleBoth {
@@ -177,6 +180,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 	splits := m.Role == RolePrefill && p.splits()
 	l.attempt = attempt{
 		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received,
+		room: p.candidates.offers[l.ticket.Index].room(),
 		// However the client asked, a prefill engine answers as soon as its prefill is done.
 		splits: splits, streamed: p.Streamed || splits,
 		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",

@@ -14,6 +14,7 @@ type attempts struct {
 	// sent counts the failed attempts that reached an engine.
 	sent      int
 	suspicion suspicion
+	outgrown  outgrown
 	// refused and routeError are set once a lease has had them.
 	refused, routeError bool
 	// noTrial is set once the request has lost a trial to another, and lastResort once it has found
@@ -28,6 +29,9 @@ func (a *attempts) failedAt(t *Target) bool { return len(a.failed) > 0 && slices
 // Retry reports whether to Reserve again after a lease has finished. If not, the attempt's answer
 // is the client's.
 func (p *Plan) Retry(l *Lease) bool {
+	if l.Outgrown() {
+		return p.retryLonger(l)
+	}
 	if !p.worthRetrying(l) {
 		return false
 	}

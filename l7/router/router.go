@@ -146,6 +146,7 @@ func newCounters(set *metrics.Set) counters {
 		c.retries(end.label())
 		c.failures(end.label())
 	}
+	c.retries(contextRetry)
 	c.ejections("stall")
 	c.ejections("failures")
 	return c

@@ -21,11 +21,11 @@ type Tokenizer interface {
 	Tokenize(ctx context.Context, request TokenRequest, tokens *Tokens) error
 }
 
-// TokenRequest is a chat or a completion to tokenize.
+// TokenRequest is a chat, a completion, or a request of the Messages or Responses API to tokenize.
 type TokenRequest struct {
-	Model      string
-	Completion bool
-	Body       []byte
+	Model string
+	Route *openai.Route
+	Body  []byte
 	// TextBytes is how much of Body is prompt text.
 	TextBytes int
 	// SkipLocal is for engines whose ids differ from the local tokenizer's.
@@ -53,6 +53,8 @@ type prompt struct {
 	// tokens is an estimate unless exact is set. local is set when our tokenizer gave it.
 	tokens       int
 	exact, local bool
+	// counted is a tokenizer's count or estimate of the text, if it has seen any of it.
+	counted int
 }
 
 func hashPrompt(route *openai.Route, decoded *openai.Request, chain *prefix.Builder, model string) prompt {
@@ -62,10 +64,6 @@ func hashPrompt(route *openai.Route, decoded *openai.Request, chain *prefix.Buil
 	size := decoded.Hash(chain, model)
 	return prompt{chain: chain.Chain(), size: size, tokens: max(size.Tokens(), 1), exact: size.IDs > 0 && size.TextBytes == 0 && size.Media == 0}
 }
-
-// mostTokens is more than the prompt can plausibly take: a token for every byte, and room for the
-// template and for large images.
-func (p *prompt) mostTokens() int { return p.size.TextBytes + p.size.IDs + 8192*p.size.Media + 512 }
 
 // tokenizerName is the name under which the model's tokenizer is configured. An adapter uses its
 // base model's, unless it has its own.
@@ -94,18 +92,22 @@ func checkFeatures(t Tokenizer, c *choice, decoded *openai.Request) *openai.Erro
 // countTokens replaces the prompt's estimate by its tokens, as far as the budget allows. It returns
 // the tokenizer's outcome, or "" if there was none to ask.
 func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outcome string, _ *openai.Error) {
-	if !p.Route.Is(openai.Chat | openai.Completion) {
+	converted := p.Route.Is(openai.Generates) && p.Route.Is(openai.Anthropic|openai.CreatesResponse)
+	if !converted && !p.Route.Is(openai.Chat|openai.Completion) {
 		return "", nil
 	}
 	tokenizer := p.router.opts.Tokenizer
 	request := TokenRequest{
-		Model: c.tokenizerName(tokenizer), Completion: p.Route.Is(openai.Completion), Body: p.request.Body, TextBytes: prompt.size.TextBytes,
+		Model: c.tokenizerName(tokenizer), Route: p.Route, Body: p.request.Body, TextBytes: prompt.size.TextBytes,
 	}
 	configured := tokenizer.Has(request.Model)
 	request.SkipLocal = configured && !slices.ContainsFunc(c.model.offers, func(o offer) bool {
 		return o.Healthy && !o.Distrusted[request.Model]
 	})
-	if !p.request.dryRun && p.needsExactTokens(c, prompt) {
+	if p.decoded.ShapesPrompt && p.Route.Is(openai.Chat) {
+		request.SkipLocal = request.SkipLocal || slices.ContainsFunc(c.model.offers, func(o offer) bool { return o.dialect.ShapesPrompt })
+	}
+	if !converted && !p.request.dryRun && p.needsExactTokens(c, prompt) {
 		request.Remote = p.remote(c)
 	}
 	if tokenizer.Tokenize(ctx, request, &p.tokens) != nil {
@@ -115,14 +117,36 @@ func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outc
 	if !configured && request.Remote == nil {
 		return "", nil
 	}
-	prompt.ids = p.tokens.IDs
-	// Only the engine knows how many tokens an image becomes.
-	if p.tokens.Exact && prompt.size.Media == 0 {
-		prompt.tokens, prompt.exact, prompt.local = p.tokens.Count, true, p.tokens.Local
-	} else if len(prompt.ids) > 0 {
-		prompt.tokens = p.tokens.Count + openai.Size{Media: prompt.size.Media}.Tokens()
+	prompt.adopt(&p.tokens)
+	if converted {
+		prompt.doubtConversion(c.model.offers)
 	}
 	return p.tokens.Outcome, nil
+}
+
+func (p *prompt) adopt(tokens *Tokens) {
+	if len(tokens.IDs) > 0 || tokens.Exact {
+		p.ids, p.counted = tokens.IDs, tokens.Count
+		p.tokens = tokens.Count + openai.Size{Media: p.size.Media}.Tokens()
+	}
+	// Only the engine knows how many tokens an image becomes. A local count is exact only if there is none.
+	if tokens.Local || tokens.Exact && p.size.Media == 0 {
+		p.tokens, p.exact, p.local = tokens.Count, true, tokens.Local
+	}
+}
+
+// doubtConversion takes the tokens of a Messages or Responses request for an estimate if some engine
+// makes another chat of it than vLLM does. The ids go too if that engine's events would contradict them.
+func (p *prompt) doubtConversion(offers []offer) {
+	for _, o := range offers {
+		if o.dialect.ConvertsAsWeDo {
+			continue
+		}
+		p.exact, p.local = false, false
+		if o.KVEvents {
+			p.ids = nil
+		}
+	}
 }
 
 // needsExactTokens reports whether an estimate could send the request to a worse place, which

@@ -1,6 +1,10 @@
 package stream
 
-import "slices"
+import (
+	"slices"
+
+	"warmpath/l7/openai"
+)
 
 // An Answer is a whole response that is at hand: an error of our own, or an engine's that was kept
 // in case no other engine does better.
@@ -15,6 +19,9 @@ type Answer struct {
 	// framed is set if Body has chunk lines.
 	framed bool
 }
+
+// TooLong reports whether a Refused response blames the request's length.
+func (s *Stream) TooLong() bool { return openai.RefusesLength(s.Status(), s.held) }
 
 // Keep copies a Refused response. It returns nil if that has not arrived whole.
 func (s *Stream) Keep() *Answer {

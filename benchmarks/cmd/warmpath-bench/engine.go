@@ -66,7 +66,7 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 		if err != nil {
 			return err
 		}
-		opts.Tokenize = demo.Tokenize(encoder)
+		opts.Tokenize, opts.TokenizeAPI = demo.Tokenize(encoder), demo.TokenizeAPI(encoder)
 	}
 
 	opts.Link = new(engine.Link)

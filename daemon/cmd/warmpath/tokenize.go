@@ -27,12 +27,16 @@ func runTokenize(_ context.Context, e *env, args []string) error {
 		decoder.UseNumber()
 		return decoder.Decode(&model.TemplateKwargs)
 	})
+	api := flags.String("api", "", "the `API` of the body: chat, completions, messages or responses (default: by its fields)")
 	render := flags.Bool("render", false, "print the prompt instead of its ids")
 	if _, err := e.parse(flags, args, 0); err != nil {
 		return err
 	}
 	if model.Path == "" {
 		return usagef("give the model's folder with --tokenizer DIR")
+	}
+	if _, known := tokenKinds[*api]; !known && *api != "" {
+		return usagef("--api is %q: give chat, completions, messages or responses", *api)
 	}
 	if err := (tokenpool.Config{Models: []tokenpool.Model{model}}).Validate(); err != nil {
 		return usagef("%v", err)
@@ -42,7 +46,7 @@ func runTokenize(_ context.Context, e *env, args []string) error {
 		return fmt.Errorf("load %s: %w", model.Path, err)
 	}
 	defer encoder.Close()
-	body, kind, err := readTokenizeBody(e.stdin)
+	body, kind, err := readTokenizeBody(e.stdin, *api)
 	if err != nil {
 		return err
 	}
@@ -73,7 +77,12 @@ func runTokenize(_ context.Context, e *env, args []string) error {
 	return json.NewEncoder(e.stdout).Encode(answer)
 }
 
-func readTokenizeBody(stdin io.Reader) ([]byte, tokenpool.Kind, error) {
+// tokenKinds has the routes whose bodies can be tokenized, by name.
+var tokenKinds = map[string]tokenpool.Kind{
+	"chat": tokenpool.Chat, "completions": tokenpool.Completion, "messages": tokenpool.Messages, "responses": tokenpool.Responses,
+}
+
+func readTokenizeBody(stdin io.Reader, api string) ([]byte, tokenpool.Kind, error) {
 	body, err := textfile.Read(stdin, maxRequestMiB)
 	if err != nil {
 		return nil, 0, fmt.Errorf("read the request body: %w", err)
@@ -83,12 +92,24 @@ func readTokenizeBody(stdin io.Reader) ([]byte, tokenpool.Kind, error) {
 	if err := request.Decode(body); err != nil {
 		return nil, 0, fmt.Errorf("standard input is not a JSON object that an engine would take: %w", err)
 	}
-	anyRequest, _ := openai.Find([]byte("/invocations"))
-	switch anyRequest.Judge(&request).Name {
-	case "chat":
+	if api != "" {
+		return body, tokenKinds[api], nil
+	}
+	// Only the Responses API has an input that is rendered. A body with messages may be of two APIs.
+	switch {
+	case isGiven(body, "messages") && openai.GuessPath(body) == "/v1/messages":
+		return body, tokenpool.Messages, nil
+	case isGiven(body, "messages"):
 		return body, tokenpool.Chat, nil
-	case "completions":
+	case isGiven(body, "input"):
+		return body, tokenpool.Responses, nil
+	case isGiven(body, "prompt"):
 		return body, tokenpool.Completion, nil
 	}
-	return nil, 0, errors.New("the request has neither messages nor a prompt")
+	return nil, 0, errors.New("the request has neither messages nor a prompt, nor an input")
+}
+
+func isGiven(body []byte, key string) bool {
+	value := openai.Member(body, key)
+	return value != nil && string(value) != "null"
 }

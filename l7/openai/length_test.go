@@ -1,0 +1,20 @@
+package openai
+
+import "testing"
+
+func TestRefusesLength(t *testing.T) {
+	for message, want := range map[string]bool{
+		"This model's maximum context length is 4096 tokens.":                         true,
+		"The engine prompt length 4096 exceeds the max_model_len 4096.":               true,
+		"The decoder prompt (length 5000) is longer than the maximum model length":    true,
+		"Input length (5000 tokens) exceeds the maximum allowed length (4090 tokens)": true,
+		"max_completion_tokens is too large: 5000.":                                   true,
+		"request (5000 tokens) exceeds the available context size (4096 tokens)":      true,
+		"temperature must be non-negative":                                            false,
+		"context deadline exceeded":                                                   false,
+	} {
+		if got := RefusesLength(400, []byte(message)); got != want || RefusesLength(429, []byte(message)) {
+			t.Errorf("%q: got %v", message, got)
+		}
+	}
+}
