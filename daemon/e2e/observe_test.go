@@ -54,9 +54,9 @@ func TestSleepingEngineIsOutUntilItWakes(t *testing.T) {
 	tell := func(path, state string) {
 		t.Helper()
 		wantStatus(t, daemontest.Read(d.Client.Post(sleeper.URL+path, "", nil)), http.StatusOK) //nolint:bodyclose // Read closes it.
-		eventually(t, state, func() bool { return string(d.Endpoint(sleeper.URL).State) == state })
+		eventually(t, state, func() bool { return d.Endpoint(sleeper.URL).State == state })
 	}
-	tell("/sleep", string(api.StateUnhealthy))
+	tell("/sleep", api.StateUnhealthy)
 	if reason := d.Endpoint(sleeper.URL).Reason; !strings.Contains(reason, "asleep") {
 		t.Errorf("the reason is %q", reason)
 	}
@@ -65,7 +65,7 @@ func TestSleepingEngineIsOutUntilItWakes(t *testing.T) {
 			t.Fatal("the sleeping engine answered")
 		}
 	}
-	tell("/wake_up", string(api.StateHealthy))
+	tell("/wake_up", api.StateHealthy)
 	engines[1].Close()
 	mustChat(t, d, hello)
 }

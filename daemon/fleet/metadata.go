@@ -128,7 +128,7 @@ func (e *engine) readRoutes(in probeInput) {
 	defer cancel()
 	paths, err := in.client.Routes(ctx)
 	e.fleet.mu.Lock()
-	speaks := dialect.Make(e.kind()).Dialect()
+	speaks := e.kind().Dialect()
 	e.fleet.mu.Unlock()
 	flags, flagsErr := in.client.Flags(ctx, speaks)
 	err = cmp.Or(err, flagsErr)

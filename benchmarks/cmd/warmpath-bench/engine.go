@@ -31,7 +31,7 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	flags.Func("model", "a served `name`; repeatable (default demo)", appendTo(&opts.Models))
 	flags.Func("adapter", "a LoRA adapter's `name`; repeatable", appendTo(&opts.Adapters))
 	flags.IntVar(&opts.MaxModelLen, "max-model-len", 1<<20, "context length in tokens")
-	flavor := flags.String("flavor", "vllm", "whose metrics and native routes to have: vllm, sglang or llamacpp")
+	flavor := flags.String("flavor", "vllm", "whose metrics and native routes to have: vllm, sglang, llamacpp, ollama or tensorrt_llm")
 	flags.IntVar(&opts.Ranks, "ranks", 1, "data-parallel ranks in each engine")
 	flags.StringVar(&opts.APIKey, "api-key", "", "the key required under /v1")
 	flags.IntVar(&opts.Timing.CacheTokens, "cache-tokens", 1_000_000, "size of the prefix cache")
@@ -54,8 +54,9 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 	if err := positive(flags, "count", "max-model-len", "ranks", "cache-tokens", "block-tokens", "prefill-rate", "decode-step"); err != nil {
 		return err
 	}
-	if opts.Flavor = engine.Flavor(*flavor); !slices.Contains([]engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp}, opts.Flavor) {
-		return usagef("--flavor %q is not vllm, sglang or llamacpp", *flavor)
+	opts.Flavor = engine.Flavor(*flavor)
+	if !slices.Contains([]engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp, engine.Ollama, engine.TensorRTLLM}, opts.Flavor) {
+		return usagef("--flavor %q is not vllm, sglang, llamacpp, ollama or tensorrt_llm", *flavor)
 	}
 	if *prefills < 0 || *prefills >= *count {
 		return usagef("--prefill must be less than --count, to leave a decode engine")

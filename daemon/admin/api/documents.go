@@ -27,7 +27,7 @@ type Endpoint struct {
 	Reason string `json:"reason,omitempty"`
 	// Source is who named the endpoint: config, api, file, dns or etcd.
 	Source string `json:"source"`
-	// Engine is vllm, sglang or llamacpp, or empty when unknown.
+	// Engine is vllm, sglang, llamacpp, ollama or tensorrt_llm, or empty when unknown.
 	Engine   string   `json:"engine,omitempty"`
 	Pool     string   `json:"pool,omitempty"`
 	Role     string   `json:"role,omitempty"`
