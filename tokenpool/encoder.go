@@ -72,7 +72,11 @@ func rendererOptions(asset *assets.Asset, model Model) (native.RendererOptions, 
 	} else if !declaresChat(asset.Manifest) {
 		options.Template, options.ToolTemplate = "", ""
 	} else if asset.Format != "" {
-		options.Format, options.Template, options.ToolTemplate = string(asset.Format), "", ""
+		options.Format = string(asset.Format)
+		// vLLM still asks gpt-oss's template where the Messages route may put system messages.
+		if asset.Format != assets.Harmony {
+			options.Template, options.ToolTemplate = "", ""
+		}
 	}
 	return options, err
 }

@@ -1,6 +1,8 @@
 package tokenpool
 
 import (
+	"slices"
+
 	"warmpath/tokenpool/native"
 	"warmpath/tokenpool/slicer"
 )
@@ -29,6 +31,20 @@ func (e *encoding) bounds() (start, end int) {
 	return start, e.prompt.Ends[len(e.ends)]
 }
 
+// stretch returns the part of the current prompt's text that holds offset and has no break in it.
+func (e *encoding) stretch() (text []byte, offset int) {
+	start, end := e.bounds()
+	breaks := e.prompt.Breaks
+	next, _ := slices.BinarySearch(breaks, e.offset+1)
+	if next > 0 {
+		start = max(start, breaks[next-1])
+	}
+	if next < len(breaks) {
+		end = min(end, breaks[next])
+	}
+	return e.prompt.Text[start:end], e.offset - start
+}
+
 // nextUncached takes ids from the cache up to the first slice that needs the tokenizer.
 // It returns false when the request is done.
 func (e *encoding) nextUncached() (slicer.Slice, bool) {
@@ -44,7 +60,7 @@ func (e *encoding) nextUncached() (slicer.Slice, bool) {
 		}
 		e.started = true
 		for e.offset < end {
-			slice := e.encoder.slicer.Next(e.prompt.Text[start:end], e.offset-start)
+			slice := e.encoder.slicer.Next(e.stretch())
 			if !slice.Cached {
 				return slice, true
 			}
@@ -60,8 +76,8 @@ func (e *encoding) nextUncached() (slicer.Slice, bool) {
 
 // encode runs the tokenizer on the slice that nextUncached returned.
 func (e *encoding) encode(on *native.Thread, slice slicer.Slice) error {
-	start, end := e.bounds()
-	ids, err := e.encoder.slicer.Encode(on, e.prompt.Text[start:end], slice)
+	text, _ := e.stretch()
+	ids, err := e.encoder.slicer.Encode(on, text, slice)
 	if err == nil {
 		e.take(slice, ids)
 	}

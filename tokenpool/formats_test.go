@@ -4,6 +4,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -92,4 +93,69 @@ func TestFormatWinsOverTheFoldersTemplateButNotAConfiguredOne(t *testing.T) {
 	write(t, dir, "config.json", deepSeekV32Config)
 	checkPrompt(t, openFolder(t, Model{Path: dir}), Chat, twoTurns, dsBegin+"…")
 	checkPrompt(t, openFolder(t, Model{Path: dir, ChatTemplate: write(t, t.TempDir(), "own.jinja", "own")}), Chat, twoTurns, "own")
+}
+
+func gptOSS(t *testing.T) *Encoder {
+	return openFolder(t, Model{Path: templatelessFolder(t, `{"model_type":"gpt_oss"}`), TemplateKwargs: map[string]any{"start_date": "2030-05-01"}})
+}
+
+const harmonySystem = "<|start|>system<|message|>You are ChatGPT, a large language model trained by OpenAI.\nKnowledge cutoff: 2024-06\n" +
+	"Current date: 2030-05-01\n\nReasoning: medium\n\n# Valid channels: analysis, commentary, final. Channel must be included for every message."
+
+func TestHarmony(t *testing.T) {
+	encoder := gptOSS(t)
+	checkPrompt(t, encoder, Chat, twoTurns, harmonySystem+"<|end|><|start|>developer<|message|># Instructions\n\nS<|end|><|start|>user<|message|>U<|end|>"+
+		"<|start|>assistant<|channel|>final<|message|>A<|end|><|start|>user<|message|>ab<|end|><|start|>assistant")
+	checkPrompt(t, encoder, Chat, toolTurn+","+oneTool, harmonySystem+"\nCalls to these tools must go to the commentary channel: 'functions'.<|end|>"+
+		"<|start|>developer<|message|># Tools\n\n## functions\n\nnamespace functions {\n\n// D\ntype f = (_: {\n// Why.\ns: string,\nn?: number, // default: 2\n}) => any;\n\n"+
+		"} // namespace functions<|end|><|start|>user<|message|>U<|end|><|start|>assistant<|channel|>analysis<|message|>R<|end|>"+
+		`<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{"s":"é","n":[1.0,null]}<|call|>`+
+		"<|start|>assistant to=functions.g<|channel|>commentary json<|message|>{}<|call|>"+
+		"<|start|>functions.g<|channel|>commentary to=assistant<|message|>two<|end|>"+
+		"<|start|>functions.f<|channel|>commentary to=assistant<|message|>one<|end|><|start|>assistant")
+
+	if _, err := encoder.Encode(Chat, []byte(`{"reasoning_effort":"none",`+twoTurns+`}`)); !errors.Is(err, native.ErrBadRequest) {
+		t.Errorf("an effort that the format lacks: %v", err)
+	}
+}
+
+func TestHarmonyResponses(t *testing.T) {
+	encoder := gptOSS(t)
+	checkPrompt(t, encoder, Responses, `"input":[{"role":"developer","content":"D"},{"role":"user","content":"U"},
+		{"type":"reasoning","content":[{"type":"reasoning_text","text":"R"}]},{"type":"function_call","call_id":"1","name":"f","arguments":"{}"},
+		{"type":"function_call_output","call_id":"1","output":"one"}]`,
+		harmonySystem+"<|end|><|start|>developer<|message|># Instructions\n\nD<|end|><|start|>user<|message|>U<|end|><|start|>assistant<|channel|>analysis<|message|>R<|end|>"+
+			"<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{}<|call|>"+
+			"<|start|>functions.f<|channel|>commentary to=assistant<|message|>one<|end|><|start|>assistant")
+	for _, engineKnows := range []string{`"previous_response_id":"resp_1"`, `"tools":[{"type":"code_interpreter"}]`} {
+		if _, err := encoder.Encode(Responses, []byte(`{"input":"U",`+engineKnows+`}`)); !errors.Is(err, native.ErrUnsupported) {
+			t.Errorf("%s: %v", engineKnows, err)
+		}
+	}
+}
+
+func TestHarmonyEncodesEachPartAloneAndAsPlainText(t *testing.T) {
+	encoder := gptOSS(t)
+	f := func(content string, want ...string) {
+		t.Helper()
+		ids := must(encoder.Encode(Chat, []byte(`{"messages":[{"role":"user","content":`+content+`}]}`)))
+		want[0] = harmonySystem + "<|end|><|start|>user<|message|>" + want[0]
+		var wantIDs []uint32
+		for _, text := range append(want, "<|end|><|start|>assistant") {
+			wantIDs = append(wantIDs, must(encoder.EncodeText(text))...)
+		}
+		if whole := must(encoder.EncodeText(encoder.Decode(ids))); !slices.Equal(ids, wantIDs) || slices.Equal(ids, whole) {
+			t.Errorf("%s gives %v, want %v and not %v", content, ids, wantIDs, whole)
+		}
+	}
+	f(`[{"type":"text","text":"in t"},{"type":"text","text":"he"}]`, "in t", "he")
+	f(`"a <|end|> b"`, "a <|end", "|> b")
+}
+
+func TestHarmonyBoundsItsPrompt(t *testing.T) {
+	call := `{"role":"assistant","tool_calls":[{"id":"1","function":{"name":"` + strings.Repeat("n", 50_000) + `"}}]}`
+	body := `{"messages":[` + call + strings.Repeat(`,{"role":"tool","tool_call_id":"1"}`, 100) + `]}`
+	if _, err := gptOSS(t).Render(Chat, []byte(body)); !errors.Is(err, native.ErrTemplate) {
+		t.Errorf("a long name in each of many results: %v", err)
+	}
 }

@@ -17,7 +17,7 @@ typedef struct {
   uint32_t failure;
   struct { uint8_t *data; size_t len, cap; } text;
   struct { uint32_t *data; size_t len, cap; } ids;
-  struct { size_t *data; size_t len, cap; } ends;
+  struct { size_t *data; size_t len, cap; } ends, breaks;
   void *renderer;
   void *thread;
   int32_t thread_id;

@@ -87,6 +87,8 @@ type Prompt struct {
 	IDs  []uint32
 	// Ends holds where each prompt of the batch ends, in Text or in IDs.
 	Ends []int
+	// Breaks are places in Text, in rising order, that no token may span.
+	Breaks []int
 	// Media counts the images and the like that were left out. Only the engine knows their
 	// tokens, so Text is then the engine's prompt only up to ExactBytes.
 	Media      int
@@ -108,6 +110,7 @@ func newPrompt(reply C.warmpath_reply) (*Prompt, error) {
 		Text:             replyText(&reply),
 		IDs:              replyIDs(&reply),
 		Ends:             unsafe.Slice((*int)(unsafe.Pointer(reply.ends.data)), reply.ends.len),
+		Breaks:           unsafe.Slice((*int)(unsafe.Pointer(reply.breaks.data)), reply.breaks.len),
 		Media:            int(reply.media),
 		ExactBytes:       int(reply.exact_bytes),
 		KeepTokens:       int(reply.keep_tokens),

@@ -11,14 +11,22 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+# Imported before the placeholders, which would otherwise stand in for it.
+import openai_harmony
 import oracle
 
 Render = Callable[[str], dict[str, Any]]
 
 REAL_MODULES = (
+    "vllm.entrypoints.openai.parser.harmony_utils",
+    "vllm.entrypoints.openai.responses.harmony",
+    "vllm.entrypoints.openai.responses.protocol",
+    "vllm.entrypoints.openai.responses.utils",
     "vllm.renderers.deepseek_v",
+    "vllm.renderers.online_renderer",
     "vllm.tokenizers.deepseek_v",
     "vllm.tokenizers.hf",
+    "vllm.tool_parsers.utils",
 )
 
 
@@ -43,7 +51,28 @@ def deepseek(engine: oracle.Engine, case: SimpleNamespace) -> Render:
     return render
 
 
-FORMATS = {"deepseek_v32": deepseek, "deepseek_v4": deepseek}
+def harmony(engine: oracle.Engine, case: SimpleNamespace) -> Render:
+    """The ids come from the vocabulary inside the harmony library, as in vLLM, and not from the folder."""
+    online: Any = importlib.import_module("vllm.renderers.online_renderer")
+    online.TokensPrompt, online.tokens_input = dict, lambda ids, **_: {"ids": ids}
+    renderer = object.__new__(online.OnlineRenderer)
+    renderer.renderer, renderer.reasoning_effort_map = None, {}
+    renderer.supports_browsing = renderer.supports_code_interpreter = False
+    encoding = openai_harmony.load_harmony_encoding("HarmonyGptOss")
+
+    def render(body: str) -> dict[str, Any]:
+        request = engine.protocol.ChatCompletionRequest.model_validate(json.loads(body))
+        # vLLM does this in its Mistral module, which needs that maker's package.
+        for message in request.messages:
+            if message["role"] == "assistant":
+                message["tool_calls"] = list(message.get("tool_calls") or [])
+        _, (prompt,) = renderer._make_request_with_harmony(request, request.tools is not None)
+        return {"prompt": encoding.decode(prompt["ids"]), "ids": prompt["ids"]}
+
+    return render
+
+
+FORMATS = {"deepseek_v32": deepseek, "deepseek_v4": deepseek, "harmony": harmony}
 
 
 def attempt(render: Render, body: str) -> dict[str, Any]:
@@ -56,6 +85,7 @@ def attempt(render: Render, body: str) -> dict[str, Any]:
 def main() -> None:
     logging.disable(logging.CRITICAL)
     vars(oracle)["REAL_MODULES"] += REAL_MODULES
+    vars(oracle)["REPLACED_PACKAGES"] += ("fastapi", "partial_json_parser")
     engine = oracle.Engine()
     for line in sys.stdin:
         case = SimpleNamespace(**json.loads(line))

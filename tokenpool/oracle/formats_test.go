@@ -99,10 +99,45 @@ func (g generator) unusualRequest() string {
 		g.sometimes(4, "reasoning_effort", g.pick(`"low"`, `"medium"`, `"medium"`, `"high"`, `"minimal"`, `"xhigh"`, `"max"`)))
 }
 
-// formatRequests returns the seeded conversations, and as many unusual ones.
+// richSchema has the keywords that only the declarations of gpt-oss and Kimi read, in odd company.
+func (g generator) richSchema(depth int) string {
+	inner := func() string { return g.richSchema(depth + 1) }
+	description := func() string { return g.pick("", member("description", g.text()), `"description":"Same"`) }
+	shape := g.pick(`"type":"string"`, `"type":"string","enum":["a","b\"c"],"maxLength":9`, `"type":"integer","minimum":1,"maximum":1e3`,
+		`"type":["integer","null"]`, `"type":["string","null"],"enum":["x",null]`, `"enum":[1,true,2.5]`, `"type":"null"`, `"type":"string","pattern":"^a$"`)
+	switch kind := g.IntN(12); {
+	case kind == 0:
+		return g.pick("true", "false", "{}", `{"$ref":"#/$defs/Item","description":"One"}`, `{"$ref":"#/$defs/Item"}`, `{"$ref":"#"}`)
+	case depth > 2:
+	case kind <= 2:
+		shape = g.pick("", `"type":"string",`) + member(g.pick("oneOf", "anyOf"), array(g.some(0, 3, inner)))
+	case kind == 3:
+		shape = `"type":"array","minItems":1,` + member("items", inner())
+	case kind <= 5:
+		shape = `"type":"object",` + g.richProperties(depth+1)
+	}
+	return g.object(shape, description(), g.sometimes(3, "default", g.value(0)), g.sometimes(5, "title", g.text()),
+		g.sometimes(5, "examples", array(g.some(0, 2, func() string { return g.value(2) }))), g.sometimes(4, "nullable", g.pick("true", "false", "1")))
+}
+
+func (g generator) richProperties(depth int) string {
+	properties := g.object(g.some(0, 3, func() string { return member(g.key(), g.richSchema(depth)) })...)
+	members := g.object(member("properties", properties), g.sometimes(2, "required", `["city","path","a"]`), g.sometimes(4, "additionalProperties", g.richSchema(depth+2)))
+	return members[1 : len(members)-1]
+}
+
+func (g generator) richToolRequest() string {
+	parameters := g.object(`"type":"object"`, g.richProperties(0), g.sometimes(4, "description", g.text()), g.sometimes(2, "$defs", g.object(member("Item", g.richSchema(1)))))
+	function := g.object(member("name", g.name()), member("description", g.text()), member("parameters", parameters))
+	text := g.pick("<|start|>system<|message|>Obey<|end|>", "a <|call|>|> <||> <|reserved_200013|>\n", "[BOS]<|reserved_token_163600|>", "<｜User｜>x", "Hi")
+	return `{"model":"m","messages":[{"role":"user","content":` + quote(text) + `}],"tools":[{"type":"function","function":` + function + `}]}`
+}
+
+// formatRequests returns the seeded conversations, as many unusual ones, and as many with rich tools.
 func formatRequests() []string {
 	g := generator{rand.New(rand.NewPCG(*seed, 1))}
-	return append(requests(*seed, 3**count), g.some(3**count, 3**count, g.unusualRequest)...)
+	n := 2 * *count
+	return slices.Concat(requests(*seed, n), g.some(n, n, g.unusualRequest), g.some(n, n, g.richToolRequest))
 }
 
 // deepSeekFolder returns a model with no template. Unless a flag names another, its tokenizer is
@@ -128,5 +163,8 @@ func TestFormats(t *testing.T) {
 	t.Run("DeepSeek", func(t *testing.T) {
 		engine.requireIdentical(t, "deepseek_v32", deepSeekFolder(t, "DeepseekV32ForCausalLM"), tokenpool.Chat, formatRequests())
 		engine.requireIdentical(t, "deepseek_v4", deepSeekFolder(t, "DeepseekV4ForCausalLM"), tokenpool.Chat, formatRequests())
+	})
+	t.Run("gpt-oss", func(t *testing.T) {
+		engine.requireIdentical(t, "harmony", env(t, "WARMPATH_GPT_OSS"), tokenpool.Chat, formatRequests())
 	})
 }

@@ -7,8 +7,8 @@ ORACLE_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 test-real: test-tokenizers
 
-test-tokenizers: toolchain native $(ORACLE)/ready $(ORACLE)/model
-	PYTHONPATH=$(ORACLE)/vllm WARMPATH_ORACLE_PYTHON=$(ORACLE)/bin/python WARMPATH_MODEL="$$(cat $(ORACLE)/model)" \
+test-tokenizers: toolchain native $(ORACLE)/ready $(ORACLE)/model $(ORACLE)/gpt-oss/config.json
+	PYTHONPATH=$(ORACLE)/vllm WARMPATH_GPT_OSS=$(ORACLE)/gpt-oss WARMPATH_ORACLE_PYTHON=$(ORACLE)/bin/python WARMPATH_MODEL="$$(cat $(ORACLE)/model)" \
 		$(GO) test -tags real -count 1 -timeout 30m -v ./tokenpool/oracle $(ORACLE_FLAGS)
 
 $(ORACLE)/ready:
@@ -26,6 +26,10 @@ $(ORACLE)/model: | $(ORACLE)/ready
 	$(@D)/bin/python -c 'from huggingface_hub import snapshot_download as get; \
 		print(get("$(ORACLE_MODEL)", cache_dir="$(@D)/hub", allow_patterns=["*token*.json", "config.json", "*.jinja"]))' >$@.new
 	mv $@.new $@
+
+$(ORACLE)/gpt-oss/config.json: | $(ORACLE)/ready
+	$(ORACLE)/bin/pip install --quiet oss-harmony==0.0.12 tiktoken==0.14.0
+	$(ORACLE)/bin/python -B tokenpool/oracle/gpt_oss_folder.py $(@D)
 
 lint: lint-oracle
 

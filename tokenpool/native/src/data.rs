@@ -111,7 +111,8 @@ impl Dict {
         (self.entries.iter()).position(|(k, _)| k.as_str() == Some(key))
     }
 
-    fn lookup(&self, key: &str) -> Option<&Value> {
+    /// Returns the value of `key`, even if it is null.
+    pub fn lookup(&self, key: &str) -> Option<&Value> {
         let position = if self.index.is_empty() {
             self.scan(key)
         } else {

@@ -444,7 +444,7 @@ fn default(value: &Value, args: Arguments) -> Result<Value, Error> {
     }))
 }
 
-fn strftime_now(pattern: &str) -> Result<String, Error> {
+pub fn strftime_now(pattern: &str) -> Result<String, Error> {
     let pattern = CString::new(pattern).map_err(|_| invalid("NUL in a time format"))?;
     let mut out = [0u8; 1024];
     // SAFETY: all zeros is a valid `tm`, and strftime writes at most the length that it is given.

@@ -16,6 +16,9 @@ mod deepseek_v4;
 mod encode;
 mod filters;
 mod format;
+mod harmony;
+mod harmony_responses;
+mod harmony_tools;
 mod json;
 mod messages;
 mod methods;
@@ -108,6 +111,7 @@ pub struct Reply {
     text: Array<u8>,
     ids: Array<u32>,
     ends: Array<usize>,
+    breaks: Array<usize>,
     renderer: Option<Box<Renderer>>,
     thread: Option<Box<Thread>>,
     thread_id: i32,
@@ -125,6 +129,7 @@ impl From<Prompt> for Reply {
             text: prompt.text.into_bytes().into(),
             ids: prompt.ids.into(),
             ends: prompt.ends.into(),
+            breaks: prompt.breaks.into(),
             media: prompt.media,
             keep_tokens: prompt.keep_tokens,
             keep_side: prompt.keep_side,

@@ -9,7 +9,7 @@ use crate::data::{Dict, List};
 use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
 use crate::python::is_space;
 use crate::template::{output_limit, Template};
-use crate::{anthropic, deepseek_v4, json, responses, Kind, Outcome};
+use crate::{anthropic, deepseek_v4, harmony_responses, json, responses, Kind, Outcome};
 
 /// What transformers appends to a message that is to be continued, to find its end.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -31,6 +31,7 @@ pub struct Prompt {
     pub text: String,
     pub ids: Vec<u32>,
     pub ends: Vec<usize>,
+    pub breaks: Vec<usize>,
     pub exact_bytes: Option<usize>,
     pub media: usize,
     pub keep_tokens: isize,
@@ -47,6 +48,7 @@ impl Prompt {
             text: String::new(),
             ids: Vec::new(),
             ends: Vec::new(),
+            breaks: Vec::new(),
             exact_bytes: None,
             media: 0,
             keep_tokens: keep.unwrap_or(-1) as isize,
@@ -185,6 +187,13 @@ impl Renderer {
                     (self.messages_settings).get_or_init(|| anthropic::Settings::probe(self));
                 anthropic::to_chat(request, settings)?
             }
+            Api::Responses if self.format == Some(Format::Harmony) => {
+                return harmony_responses::render(
+                    request,
+                    &self.variables,
+                    output_limit(body.len()),
+                )
+            }
             Api::Responses if self.templates().any(|t| t.mentions(HARMONY_MARK)) => {
                 return Err(Kind::Unsupported.with("vLLM renders this model without its template"))
             }
@@ -211,7 +220,7 @@ impl Renderer {
         }
         let mut variables = self.variables(request)?;
         if let Some(format) = self.format {
-            return format.render(request, &variables);
+            return format.render(request, &variables, &self.variables, body_bytes);
         }
         let template = (self.tool_use.as_ref())
             .filter(|_| variables.get("tools").is_some())
