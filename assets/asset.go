@@ -51,7 +51,8 @@ type Asset struct {
 	Fingerprint string
 	Manifest    *Manifest // nil if the folder isn't sealed
 
-	TokenizerJSON []byte
+	TokenizerJSON []byte // the folder's, or made from its tiktoken.model
+	IsKimi        bool   // the engine runs Kimi's tokenizer class, which also reshapes tools
 	Format        Format // if set, the engine uses it and not the templates
 	Template      string
 	ToolTemplate  string            // for requests with tools, if the model has one
@@ -136,15 +137,22 @@ func (f Folder) Revision() string {
 	return revision
 }
 
+// has counts a link to nothing, which is a broken download and not a file that the model does without.
+func (f Folder) has(name string) bool {
+	_, err := os.Lstat(filepath.Join(f.Path(), name))
+	return err == nil
+}
+
 func (f Folder) readUsedFiles() (map[string][]byte, error) {
 	files := map[string][]byte{}
 	for _, name := range usedFiles {
+		required := name == tokenizerFile
+		if required && !f.has(tokenizerFile) && f.has(tiktokenFile) {
+			name = tiktokenFile
+		}
 		content, err := f.read(name)
-		if errors.Is(err, fs.ErrNotExist) && name != tokenizerFile {
-			// A link to nothing is a broken download, not a file that the model does without.
-			if _, err := os.Lstat(filepath.Join(f.Path(), name)); err != nil {
-				continue
-			}
+		if errors.Is(err, fs.ErrNotExist) && !required && !f.has(name) {
+			continue
 		}
 		if err != nil {
 			return nil, err
@@ -155,8 +163,8 @@ func (f Folder) readUsedFiles() (map[string][]byte, error) {
 }
 
 func (f Folder) checkSums(manifest *Manifest, used map[string]string) error {
-	for _, name := range usedFiles {
-		if used[name] != "" && manifest.Files[name] == "" {
+	for _, name := range slices.Sorted(maps.Keys(used)) {
+		if manifest.Files[name] == "" {
 			return fmt.Errorf("%s would be used but is not in the manifest", name)
 		}
 	}

@@ -34,7 +34,7 @@ func At(path string) Folder { return Folder{Root: path, Dir: "."} }
 // Path returns the folder's path.
 func (f Folder) Path() string { return filepath.Join(f.Root, f.Dir) }
 
-// Scan lists the folders in and under root that hold a manifest or a tokenizer.json.
+// Scan lists the folders in and under root that hold a manifest or a tokenizer.
 func Scan(root string) ([]Folder, error) {
 	dir, err := os.OpenRoot(root)
 	if err != nil {
@@ -81,7 +81,7 @@ func readDir(root *os.Root, name string) ([]fs.DirEntry, error) {
 }
 
 func marksAsset(entry fs.DirEntry) bool {
-	return entry.Name() == ManifestName || entry.Name() == tokenizerFile
+	return entry.Name() == ManifestName || entry.Name() == tokenizerFile || entry.Name() == tiktokenFile
 }
 
 // snapshot returns the repository and revision, if the folder is a Hugging Face cache snapshot.
@@ -196,7 +196,7 @@ func readFile(dir opener, path, name string) ([]byte, error) {
 // Stamp changes when one of the folder's files, or one of the others, does. It reads none.
 func (f Folder) Stamp(others ...string) string {
 	var paths []string
-	for _, name := range append([]string{".", ManifestName}, usedFiles...) {
+	for _, name := range append([]string{".", ManifestName, tiktokenFile}, usedFiles...) {
 		paths = append(paths, filepath.Join(f.Path(), name))
 	}
 	var stamp strings.Builder

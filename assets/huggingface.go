@@ -21,6 +21,8 @@ const (
 	// processorFile is where older multimodal models keep their template.
 	processorFile = "chat_template.json"
 	modelFile     = "config.json"
+	// tiktokenFile is used only where there is no tokenizerFile.
+	tiktokenFile = "tiktoken.model"
 )
 
 // usedFiles are the files of a model folder that bear on token ids.
@@ -40,18 +42,12 @@ type AddedToken struct {
 func Parse(files map[string][]byte) (*Asset, error) {
 	asset := &Asset{
 		Fingerprint:   fingerprint(files),
-		TokenizerJSON: textfile.Decode(files[tokenizerFile]),
 		Format:        formatOf(files[modelFile]),
 		SpecialTokens: map[string]string{},
 	}
-	var tokenizer struct{ Model *tokenizerModel }
-	if err := json.Unmarshal(asset.TokenizerJSON, &tokenizer); err != nil {
-		return nil, fmt.Errorf("%s: %w", tokenizerFile, err)
+	if err := asset.readTokenizer(files); err != nil {
+		return nil, err
 	}
-	if tokenizer.Model == nil {
-		return nil, fmt.Errorf("%s has no model", tokenizerFile)
-	}
-	asset.PreTokenizer = rebuiltPreTokenizer(files, *tokenizer.Model)
 	// Each file overrides those before it.
 	for _, name := range []string{specialTokensFile, configFile, processorFile} {
 		if content, ok := files[name]; ok {
@@ -76,6 +72,24 @@ func Parse(files map[string][]byte) (*Asset, error) {
 		}
 	}
 	return asset, nil
+}
+
+func (a *Asset) readTokenizer(files map[string][]byte) (err error) {
+	a.IsKimi = isKimi(files[configFile])
+	if model, ok := files[tiktokenFile]; ok {
+		a.TokenizerJSON, err = convertTiktoken(model, files[configFile])
+		return err
+	}
+	a.TokenizerJSON = textfile.Decode(files[tokenizerFile])
+	var tokenizer struct{ Model *tokenizerModel }
+	if err := json.Unmarshal(a.TokenizerJSON, &tokenizer); err != nil {
+		return fmt.Errorf("%s: %w", tokenizerFile, err)
+	}
+	if tokenizer.Model == nil {
+		return fmt.Errorf("%s has no model", tokenizerFile)
+	}
+	a.PreTokenizer = rebuiltPreTokenizer(files, *tokenizer.Model)
+	return nil
 }
 
 type tokenizerModel struct {

@@ -130,8 +130,8 @@ func (m *Manifest) validate() error {
 	if err := errors.Join(errs...); err != nil {
 		return err
 	}
-	if _, ok := m.Files[tokenizerFile]; !ok {
-		return fmt.Errorf("files must list %s", tokenizerFile)
+	if m.Files[tokenizerFile] == "" && m.Files[tiktokenFile] == "" {
+		return fmt.Errorf("files must list %s or %s", tokenizerFile, tiktokenFile)
 	}
 	if len(m.Files) > maxManifestFiles {
 		return fmt.Errorf("files has %d entries, over the limit of %d", len(m.Files), maxManifestFiles)
@@ -188,7 +188,7 @@ func (f Folder) Seal(m Manifest, checks ...func(*Asset) error) (*Asset, error) {
 		m.Models = []string{m.ID}
 	}
 	for name := range m.Files {
-		if !slices.Contains(usedFiles, name) {
+		if files[name] == nil && !slices.Contains(usedFiles, name) {
 			if files[name], err = f.read(name); err != nil {
 				return nil, err
 			}

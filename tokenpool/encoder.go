@@ -57,7 +57,7 @@ func NewEncoder(asset *assets.Asset, model Model) (*Encoder, error) {
 }
 
 func rendererOptions(asset *assets.Asset, model Model) (native.RendererOptions, error) {
-	options := native.RendererOptions{Template: asset.Template, ToolTemplate: asset.ToolTemplate, Variables: map[string]any{}}
+	options := native.RendererOptions{Template: asset.Template, ToolTemplate: asset.ToolTemplate, KimiTools: asset.IsKimi, Variables: map[string]any{}}
 	if model.ContentFormat != "auto" {
 		options.ContentFormat = model.ContentFormat
 	}

@@ -16,6 +16,8 @@ type RendererOptions struct {
 	Template string `json:"template,omitempty"`
 	// ToolTemplate, if set, is used for requests with tools.
 	ToolTemplate string `json:"tool_template,omitempty"`
+	// KimiTools has tools prepared for the template as Kimi's tokenizer class does.
+	KimiTools bool `json:"kimi_tools,omitempty"`
 	// Variables are special tokens and default template arguments. A request overrides them.
 	Variables map[string]any `json:"variables,omitempty"`
 	// ContentFormat is "string", "openai" (a list of parts), or empty to go by the template.

@@ -14,6 +14,7 @@ from typing import Any
 # Imported before the placeholders, which would otherwise stand in for it.
 import openai_harmony
 import oracle
+from kimi_tokenizer import KimiTokenizer
 
 Render = Callable[[str], dict[str, Any]]
 
@@ -72,7 +73,12 @@ def harmony(engine: oracle.Engine, case: SimpleNamespace) -> Render:
     return render
 
 
-FORMATS = {"deepseek_v32": deepseek, "deepseek_v4": deepseek, "harmony": harmony}
+def kimi(engine: oracle.Engine, case: SimpleNamespace) -> Render:
+    tokenizer = KimiTokenizer.from_pretrained(case.folder)
+    return lambda body: engine.chat(tokenizer, None, body)
+
+
+FORMATS = {"deepseek_v32": deepseek, "deepseek_v4": deepseek, "harmony": harmony, "kimi": kimi}
 
 
 def attempt(render: Render, body: str) -> dict[str, Any]:

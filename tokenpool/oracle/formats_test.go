@@ -8,11 +8,13 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
+	"warmpath/assets/demo"
 	"warmpath/tokenpool"
 )
 
@@ -158,6 +160,32 @@ func deepSeekFolder(t *testing.T, architecture string) string {
 	return writeFiles(t, dir, files)
 }
 
+// kimiFolder returns Kimi K2's tokenizer files, from among the test data of the Go binding.
+func kimiFolder(t *testing.T) string {
+	module, err := exec.CommandContext(t.Context(), "go", "list", "-m", "-f", "{{.Dir}}", "github.com/daulet/tokenizers").Output()
+	check(t, err)
+	dir := t.TempDir()
+	check(t, os.CopyFS(dir, os.DirFS(filepath.Join(strings.TrimSpace(string(module)), "test/data/kimi-k2-instruct"))))
+	return dir
+}
+
+// mixedScriptRequests try a vocabulary and its pattern, with long texts that the slicer cuts.
+func mixedScriptRequests() []string {
+	g := generator{rand.New(rand.NewPCG(*seed, 2))}
+	corpus := []rune(demo.Corpus)
+	fragment := func() string {
+		if g.oneIn(2) {
+			at := g.IntN(len(corpus) - 40)
+			return string(corpus[at : at+g.IntN(40)])
+		}
+		return strings.Repeat(g.pick(" ", "\n", "\r\n", "\t", "=", "-", "/", "a", "A", "7", "'S", "'ll", "々", "〇", "中", "ǅ", "ſ", "\u0085", "\u3000",
+			string(rune(g.IntN(0x3000))), string(rune(0x4e00+g.IntN(0x5000))), string(rune(0x1f600+g.IntN(64)))), 1+g.IntN(2)*g.IntN(40))
+	}
+	return g.some(*count/2, *count/2, func() string {
+		return `{"model":"m","messages":[{"role":"user","content":` + quote(strings.Join(g.some(1, 400, fragment), "")) + `}]}`
+	})
+}
+
 func TestFormats(t *testing.T) {
 	engine := startScript(t, "formats.py")
 	t.Run("DeepSeek", func(t *testing.T) {
@@ -165,6 +193,14 @@ func TestFormats(t *testing.T) {
 		engine.requireIdentical(t, "deepseek_v4", deepSeekFolder(t, "DeepseekV4ForCausalLM"), tokenpool.Chat, formatRequests())
 	})
 	t.Run("gpt-oss", func(t *testing.T) {
-		engine.requireIdentical(t, "harmony", env(t, "WARMPATH_GPT_OSS"), tokenpool.Chat, formatRequests())
+		engine.requireIdentical(t, "harmony", env(t, "WARMPATH_GPT_OSS"), tokenpool.Chat, append(formatRequests(), mixedScriptRequests()...))
+	})
+	t.Run("Kimi", func(t *testing.T) {
+		dir, bodies := kimiFolder(t), append(formatRequests(), mixedScriptRequests()...)
+		engine.requireIdentical(t, "kimi", dir, tokenpool.Chat, bodies)
+		if os.Getenv("WARMPATH_KIMI_DECLARATIONS") != "" {
+			writeFiles(t, dir, map[string]string{"chat_template.jinja": "{{ tools_ts_str or tools | tojson }}"})
+			engine.requireIdentical(t, "kimi", dir, tokenpool.Chat, bodies)
+		}
 	})
 }

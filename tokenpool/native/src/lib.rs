@@ -20,6 +20,7 @@ mod harmony;
 mod harmony_responses;
 mod harmony_tools;
 mod json;
+mod kimi;
 mod messages;
 mod methods;
 mod python;

@@ -37,6 +37,14 @@ pub fn dumps(value: &Value) -> Outcome<String> {
     (style.print_paying(None, value)).map_err(|cause| Kind::Template.with(cause))
 }
 
+/// Python's `str`, for a part of a request.
+pub fn show(value: &Value) -> Outcome<String> {
+    match value.as_str() {
+        Some(text) => Ok(text.into()),
+        None => (Style::REPR.print_paying(None, value)).map_err(|cause| Kind::Template.with(cause)),
+    }
+}
+
 /// How containers and scalars are written.
 pub struct Style<'a> {
     pub json: bool,

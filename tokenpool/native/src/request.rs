@@ -9,7 +9,7 @@ use crate::data::{Dict, List};
 use crate::messages::{self, array, object, Conversation, MEDIA_MARK};
 use crate::python::is_space;
 use crate::template::{output_limit, Template};
-use crate::{anthropic, deepseek_v4, harmony_responses, json, responses, Kind, Outcome};
+use crate::{anthropic, deepseek_v4, harmony_responses, json, kimi, responses, Kind, Outcome};
 
 /// What transformers appends to a message that is to be continued, to find its end.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -140,6 +140,7 @@ pub fn completion(body: &[u8], format: Option<Format>) -> Outcome<Prompt> {
 /// A model's chat templates, with the settings of the engine that bear on them.
 pub struct Renderer {
     pub format: Option<Format>,
+    kimi_tools: bool,
     default: Option<Template>,
     tool_use: Option<Template>,
     /// Special tokens and the engine's default template arguments.
@@ -162,6 +163,7 @@ impl Renderer {
         };
         Ok(Renderer {
             format: settings.text("format").map(Format::named).transpose()?,
+            kimi_tools: flag(settings, "kimi_tools", false),
             default: compile("template")?,
             tool_use: compile("tool_template")?,
             variables: settings
@@ -226,6 +228,9 @@ impl Renderer {
             .filter(|_| variables.get("tools").is_some())
             .or(self.default.as_ref())
             .ok_or_else(|| Kind::NoTemplate.with("the model has no chat template"))?;
+        if self.kimi_tools {
+            kimi::prepare_tools(&mut variables, template, output_limit(body_bytes))?;
+        }
 
         let mut conversation = self.conversation(api, request, template)?;
         let continues = flag(request, "continue_final_message", false);
