@@ -1,12 +1,15 @@
 package tokenpool
 
 import (
+	"encoding/base64"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"warmpath/tokenpool/native"
 )
@@ -119,6 +122,15 @@ func TestHarmony(t *testing.T) {
 	}
 }
 
+func TestHarmonyIsDatedToday(t *testing.T) {
+	encoder := openFolder(t, Model{Path: templatelessFolder(t, `{"model_type":"gpt_oss"}`)})
+	today := func() string { return "Current date: " + time.Now().Format(time.DateOnly) }
+	before := today()
+	if got := must(encoder.Render(Chat, chat("U")))[0]; !strings.Contains(got, before) && !strings.Contains(got, today()) {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestHarmonyResponses(t *testing.T) {
 	encoder := gptOSS(t)
 	checkPrompt(t, encoder, Responses, `"input":[{"role":"developer","content":"D"},{"role":"user","content":"U"},
@@ -157,5 +169,75 @@ func TestHarmonyBoundsItsPrompt(t *testing.T) {
 	body := `{"messages":[` + call + strings.Repeat(`,{"role":"tool","tool_call_id":"1"}`, 100) + `]}`
 	if _, err := gptOSS(t).Render(Chat, []byte(body)); !errors.Is(err, native.ErrTemplate) {
 		t.Errorf("a long name in each of many results: %v", err)
+	}
+}
+
+// kimiFolder returns a tiktoken.model in which each byte is its own id, and a few tokens follow from 256.
+func kimiFolder(t *testing.T) string {
+	var tokens []string
+	for b := range 256 {
+		tokens = append(tokens, string([]byte{byte(b)}))
+	}
+	var model strings.Builder
+	for rank, token := range append(tokens, "bc", "ab", "abc", " x", "aB", "xyz") {
+		fmt.Fprintln(&model, base64.StdEncoding.EncodeToString([]byte(token)), rank)
+	}
+	dir := t.TempDir()
+	write(t, dir, "tiktoken.model", model.String())
+	write(t, dir, "tokenizer_config.json", `{"tokenizer_class":"TikTokenTokenizer","added_tokens_decoder":{"264":{"content":"<|im_end|>"}},
+		"chat_template":"{% if as_json %}{{ tools | tojson }}{{ messages if with_messages }}{% else %}{{ tools_ts_str or 'refused' }}{% endif %}"}`)
+	return dir
+}
+
+func TestKimiVocabulary(t *testing.T) {
+	encoder := openFolder(t, Model{Path: kimiFolder(t)})
+	for text, want := range map[string][]uint32{
+		"abcab x":                          {258, 257, 259},
+		"aB":                               {'a', 'B'}, // a capital starts a word
+		"xyz\x01\u00ad":                    {261, 1, 0xc2, 0xad},
+		"<|im_end|><|reserved_token_265|>": {264, 265},
+	} {
+		if got := must(encoder.EncodeText(text)); !slices.Equal(got, want) || encoder.Decode(got) != text {
+			t.Errorf("%q gives %v, want %v", text, got, want)
+		}
+	}
+}
+
+func TestKimiTools(t *testing.T) {
+	encoder := openFolder(t, Model{Path: kimiFolder(t)})
+	checkPrompt(t, encoder, Chat, twoTurns+`,"chat_template_kwargs":{"as_json":true},`+oneTool, `[{"function": {"description": "D", "name": "f", "parameters": {"properties": `+
+		`{"n": {"default": 2, "type": "integer"}, "s": {"description": "Why.", "type": "string"}}, "required": ["s"], "type": "object"}}, "type": "function"}]`)
+	checkPrompt(t, encoder, Chat, twoTurns+","+oneTool,
+		"# Tools\n\n## functions\nnamespace functions {\n// D\ntype f = (_: {\n  // Why.\n  s: string,\n  // Default: 2\n  n?: number\n}) => any;\n}\n")
+	checkPrompt(t, encoder, Chat, twoTurns+`,"tools":[{"function":{"name":"f","parameters":{"properties":{"a":{"oneOf":[]}}}}}]`, "refused")
+}
+
+func TestFormatsServeThroughThePool(t *testing.T) {
+	for name, dir := range map[string]string{
+		"DeepSeek V3.2": templatelessFolder(t, deepSeekV32Config),
+		"DeepSeek V4":   templatelessFolder(t, deepSeekV4Config),
+		"gpt-oss":       templatelessFolder(t, `{"model_type":"gpt_oss"}`),
+		"Kimi":          kimiFolder(t),
+	} {
+		t.Run(name, func(t *testing.T) {
+			model := Model{Path: dir, Required: true, TemplateKwargs: map[string]any{"start_date": "2030-05-01"}}
+			encoder := openFolder(t, model)
+			for _, probe := range probes {
+				if _, err := encoder.Encode(probe.kind, []byte(probe.body)); err != nil {
+					t.Errorf("the %s probe would be left out: %v", probe.name, err)
+				}
+			}
+			if rules := encoder.slicer.Rules(); !slices.Contains(rules, "word") {
+				t.Errorf("the cuts are %v", rules)
+			}
+			model.Name = "m"
+			pool := start(t, Options{}, Config{Models: []Model{model}})
+			body := []byte(`{"chat_template_kwargs":{"as_json":true,"with_messages":true},` + oneTool + "," + string(chat(prose(1, 9000), "A", prose(2, 3000))[1:]))
+			for _, cache := range []string{"cold", "warm"} {
+				if got := tokenize(t, pool, Request{Body: body}); !got.Exact || !slices.Equal(got.IDs, wholeIDs(encoder, body)) {
+					t.Errorf("%s: %s with %d ids", cache, got.Outcome, len(got.IDs))
+				}
+			}
+		})
 	}
 }

@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import oracle
+from transformers import AutoTokenizer
 
 REAL_MODULES = (
     "vllm.entrypoints.anthropic.protocol",
@@ -35,6 +36,8 @@ class Parsers:
 class Routes:
     """The two routes of an engine that serves one model."""
 
+    tokenizer_class: Any = AutoTokenizer
+
     def __init__(self, engine: oracle.Engine, folder: str, template: str | None) -> None:
         self.engine = engine
         self.anthropic = importlib.import_module("vllm.entrypoints.anthropic.serving")
@@ -43,13 +46,7 @@ class Routes:
         for module in (online, self.anthropic):
             vars(module).update(extract_prompt_components=lambda _, prompt: SimpleNamespace(**prompt))
 
-        self.tokenizer = oracle.AutoTokenizer.from_pretrained(folder)
-        methods = {
-            "__init__": lambda _: None,
-            "tokenizer": self.tokenizer,
-            "render_chat_async": staticmethod(self.render),
-        }
-        renderer = type("Renderer", (engine.hf.HfRenderer,), methods)()
+        renderer = self.load(folder)
         engine.config.max_model_len = 1 << 20
         self.online = online.OnlineRenderer(
             engine.config,
@@ -61,6 +58,16 @@ class Routes:
         )
         self.merges_system = self.anthropic.AnthropicServingMessages._should_merge_inline_system(self.online)
         self.efforts = self.anthropic.DisabledThinkingEffortResolver(self.online)
+
+    def load(self, folder: str) -> Any:
+        """Sets the tokenizer, and returns the model's renderer."""
+        self.tokenizer = self.tokenizer_class.from_pretrained(folder)
+        methods = {
+            "__init__": lambda _: None,
+            "tokenizer": self.tokenizer,
+            "render_chat_async": staticmethod(self.render),
+        }
+        return type("Renderer", (self.engine.hf.HfRenderer,), methods)()
 
     async def render(self, conversations: list[Any], params: Any, tok_params: Any, **_: Any) -> Any:
         hf, config = self.engine.hf, self.engine.config
@@ -92,7 +99,7 @@ class Routes:
         return result.engine_input
 
     async def answer(self, api: str, body: str) -> dict[str, Any]:
-        route = {"messages": self.messages, "responses": self.responses}[api]
+        route = getattr(self, api)
         try:
             prompt = await route(json.loads(body))
         except Exception as error:  # noqa: BLE001 (a template may raise anything)
@@ -100,13 +107,17 @@ class Routes:
         return {"prompt": prompt["text"], "ids": prompt["token_ids"]}
 
 
-async def main() -> None:
-    logging.disable(logging.CRITICAL)
+def start_engine(more_modules: tuple[str, ...] = ()) -> oracle.Engine:
     vars(oracle).update(
-        REAL_MODULES=oracle.REAL_MODULES + REAL_MODULES,
+        REAL_MODULES=oracle.REAL_MODULES + REAL_MODULES + more_modules,
         REPLACED_PACKAGES=oracle.REPLACED_PACKAGES + ("fastapi", "partial_json_parser"),
     )
-    engine = oracle.Engine()
+    return oracle.Engine()
+
+
+async def main() -> None:
+    logging.disable(logging.CRITICAL)
+    engine = start_engine()
     for line in sys.stdin:
         case = SimpleNamespace(**json.loads(line))
         routes = Routes(engine, case.folder, case.template or None)

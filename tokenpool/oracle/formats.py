@@ -1,103 +1,127 @@
-"""Like oracle.py, for the models whose prompts vLLM renders in code and not from a template.
+"""Prints what oracle.py and apis.py do, for the models whose prompts are made in code.
 
-Each line of input also has "format", which is vLLM's name for the renderer.
+Each line of input has "format", which is one of FORMATS, and "api": "chat", "messages" or "responses".
 """
 
+import asyncio
+import collections
+import functools
 import importlib
 import json
 import logging
+import os
 import sys
-from collections.abc import Callable
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
+
+import apis
 
 # Imported before the placeholders, which would otherwise stand in for it.
 import openai_harmony
 import oracle
 from kimi_tokenizer import KimiTokenizer
 
-Render = Callable[[str], dict[str, Any]]
-
 REAL_MODULES = (
     "vllm.entrypoints.openai.parser.harmony_utils",
     "vllm.entrypoints.openai.responses.harmony",
-    "vllm.entrypoints.openai.responses.protocol",
-    "vllm.entrypoints.openai.responses.utils",
     "vllm.renderers.deepseek_v",
-    "vllm.renderers.online_renderer",
     "vllm.tokenizers.deepseek_v",
     "vllm.tokenizers.hf",
-    "vllm.tool_parsers.utils",
 )
 
-
-def deepseek(engine: oracle.Engine, case: SimpleNamespace) -> Render:
-    name = {"deepseek_v32": "DeepseekV32", "deepseek_v4": "DeepseekV4"}[case.format]
-    module: Any = importlib.import_module(f"vllm.renderers.{case.format}")
-    module.parse_dec_only_prompt = lambda text: {"prompt": text}
-    tokenizer = getattr(module, f"{name}Tokenizer").from_pretrained(case.folder)
-    # The constructor needs a whole engine, and rendering needs only these two.
-    renderer = object.__new__(getattr(module, f"{name}Renderer"))
-    renderer.tokenizer, renderer.model_config = tokenizer, engine.config
-    renderer.get_tokenizer = lambda: tokenizer
-
-    def render(body: str) -> dict[str, Any]:
-        request = engine.protocol.ChatCompletionRequest.model_validate(json.loads(body))
-        tools = None if request.tools is None else [tool.model_dump() for tool in request.tools]
-        defaults = engine.params.merge_kwargs(None, {"tools": tools, "tokenize": False})
-        params = request.build_chat_params(None, "auto").with_defaults(defaults)
-        prompt = renderer.render_messages(request.messages, params)[1]["prompt"]
-        return {"prompt": prompt, "ids": tokenizer.encode(prompt, add_special_tokens=request.add_special_tokens)}
-
-    return render
+Components = collections.namedtuple("Components", "text token_ids embeds")
 
 
-def harmony(engine: oracle.Engine, case: SimpleNamespace) -> Render:
+class Routes(apis.Routes):
+    """Adds the chat route."""
+
+    async def chat(self, body: Any) -> Any:
+        _, (prompt,) = await self.online.render_chat(self.engine.protocol.ChatCompletionRequest.model_validate(body))
+        return prompt
+
+
+class DeepSeek(Routes):
+    def __init__(self, name: str, engine: oracle.Engine, folder: str) -> None:
+        self.name = name
+        super().__init__(engine, folder, None)
+
+    def load(self, folder: str) -> Any:
+        module: Any = importlib.import_module(f"vllm.renderers.deepseek_{self.name.lower()}")
+        module.parse_dec_only_prompt = lambda prompt: {"prompt" if isinstance(prompt, str) else "token_ids": prompt}
+        vars(self.anthropic).update(
+            parse_dec_only_prompt=lambda prompt: prompt,
+            extract_prompt_components=lambda _, prompt: Components(prompt.get("prompt"), prompt.get("token_ids"), None),
+        )
+        self.tokenizer = getattr(module, f"Deepseek{self.name}Tokenizer").from_pretrained(folder)
+        # The constructor needs a whole engine, and rendering needs only these.
+        self.renderer = object.__new__(getattr(module, f"Deepseek{self.name}Renderer"))
+        vars(self.renderer).update(
+            tokenizer=self.tokenizer,
+            get_tokenizer=lambda: self.tokenizer,
+            model_config=self.engine.config,
+            render_chat_async=self.render,
+        )
+        return self.renderer
+
+    async def render(self, conversations: list[Any], params: Any, tok_params: Any, **_: Any) -> Any:
+        conversation, prompt = self.renderer.render_messages(conversations[0], params)
+        ids = self.tokenizer.encode(prompt["prompt"], add_special_tokens=tok_params.add_special_tokens)
+        return [conversation], [{"text": prompt["prompt"], "token_ids": ids}]
+
+
+class Harmony(Routes):
     """The ids come from the vocabulary inside the harmony library, as in vLLM, and not from the folder."""
-    online: Any = importlib.import_module("vllm.renderers.online_renderer")
-    online.TokensPrompt, online.tokens_input = dict, lambda ids, **_: {"ids": ids}
-    renderer = object.__new__(online.OnlineRenderer)
-    renderer.renderer, renderer.reasoning_effort_map = None, {}
-    renderer.supports_browsing = renderer.supports_code_interpreter = False
-    encoding = openai_harmony.load_harmony_encoding("HarmonyGptOss")
 
-    def render(body: str) -> dict[str, Any]:
-        request = engine.protocol.ChatCompletionRequest.model_validate(json.loads(body))
-        # vLLM does this in its Mistral module, which needs that maker's package.
+    def __init__(self, engine: oracle.Engine, folder: str) -> None:
+        os.environ["VLLM_SYSTEM_START_DATE"] = "2030-05-01"
+        super().__init__(engine, folder, Path(folder, "chat_template.jinja").read_text())
+        self.online.use_harmony, self.online.parser = True, None
+        decode = openai_harmony.load_harmony_encoding("HarmonyGptOss").decode
+        vars(sys.modules["vllm.renderers.online_renderer"]).update(
+            TokensPrompt=dict,
+            create_error_response=self.refuse,
+            tokens_input=lambda ids, **_: {"text": decode(ids), "token_ids": ids},
+            _mt=SimpleNamespace(maybe_serialize_tool_calls=self.list_tool_calls),
+        )
+
+    def load(self, folder: str) -> Any:
+        self.tokenizer_class = SimpleNamespace(from_pretrained=lambda _: oracle.placeholder("Tokenizer")())
+        return super().load(folder)
+
+    @staticmethod
+    def refuse(message: Any, *_: Any) -> None:
+        raise ValueError(message)
+
+    @staticmethod
+    def list_tool_calls(request: Any) -> None:
+        """vLLM does this in its Mistral module, which needs that maker's package."""
         for message in request.messages:
             if message["role"] == "assistant":
                 message["tool_calls"] = list(message.get("tool_calls") or [])
-        _, (prompt,) = renderer._make_request_with_harmony(request, request.tools is not None)
-        return {"prompt": encoding.decode(prompt["ids"]), "ids": prompt["ids"]}
-
-    return render
 
 
-def kimi(engine: oracle.Engine, case: SimpleNamespace) -> Render:
-    tokenizer = KimiTokenizer.from_pretrained(case.folder)
-    return lambda body: engine.chat(tokenizer, None, body)
+class Kimi(Routes):
+    tokenizer_class = KimiTokenizer
 
 
-FORMATS = {"deepseek_v32": deepseek, "deepseek_v4": deepseek, "harmony": harmony, "kimi": kimi}
+FORMATS: dict[str, Any] = {
+    "deepseek_v32": functools.partial(DeepSeek, "V32"),
+    "deepseek_v4": functools.partial(DeepSeek, "V4"),
+    "harmony": Harmony,
+    "kimi": functools.partial(Kimi, template=None),
+}
 
 
-def attempt(render: Render, body: str) -> dict[str, Any]:
-    try:
-        return render(body)
-    except Exception as error:  # noqa: BLE001 (a renderer may raise anything)
-        return {"error": f"{type(error).__name__}: {error}"}
-
-
-def main() -> None:
+async def main() -> None:
     logging.disable(logging.CRITICAL)
-    vars(oracle)["REAL_MODULES"] += REAL_MODULES
-    vars(oracle)["REPLACED_PACKAGES"] += ("fastapi", "partial_json_parser")
-    engine = oracle.Engine()
+    engine = apis.start_engine(REAL_MODULES)
+    routes_of = functools.lru_cache(1)(lambda name, folder: FORMATS[name](engine, folder))
     for line in sys.stdin:
         case = SimpleNamespace(**json.loads(line))
-        render = FORMATS[case.format](engine, case)
-        print(json.dumps([attempt(render, body) for body in case.bodies]), flush=True)
+        routes = routes_of(case.format, case.folder)
+        print(json.dumps([await routes.answer(case.api, body) for body in case.bodies]), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    asyncio.run(main())

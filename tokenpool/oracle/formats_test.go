@@ -35,32 +35,40 @@ func readFile(t *testing.T, path ...string) string {
 	return string(content)
 }
 
-// requireIdentical fails unless every body that vLLM renders, and that is most, has the same prompt and ids here.
-func (e *engine) requireIdentical(t *testing.T, format, folder string, kind tokenpool.Kind, bodies []string) {
+// compareFormat sends a model's folder conversations in each API.
+func (e *engine) compareFormat(t *testing.T, format, folder string, responsesRequest func(generator) string) {
 	t.Helper()
-	check(t, e.in.Encode(map[string]any{"format": format, "folder": folder, "bodies": bodies}))
-	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: folder})
+	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: folder, TemplateKwargs: map[string]any{"start_date": "2030-05-01"}})
 	check(t, err)
 	defer encoder.Close()
+	for _, api := range []struct {
+		name   string
+		kind   tokenpool.Kind
+		bodies []string
+	}{
+		{"chat", tokenpool.Chat, append(formatRequests(), mixedScriptRequests()...)},
+		{"messages", tokenpool.Messages, agentRequests(*seed, *count, generator.messagesRequest)},
+		{"responses", tokenpool.Responses, agentRequests(*seed, *count, responsesRequest)},
+	} {
+		check(t, e.in.Encode(map[string]any{"format": format, "folder": folder, "api": api.name, "bodies": api.bodies}))
+		e.requireIdentical(t, format+" "+api.name, encoder, api.kind, api.bodies)
+	}
+}
+
+// requireIdentical reads vLLM's answers. It must render most bodies, each to the same prompt and ids as we do.
+func (e *engine) requireIdentical(t *testing.T, format string, encoder *tokenpool.Encoder, kind tokenpool.Kind, bodies []string) {
+	t.Helper()
 	var answers []answer
 	check(t, e.out.Decode(&answers))
 
 	var s score
 	refusals := map[string]int{}
 	for i, want := range answers {
-		var got answer
-		prompts, err := encoder.Render(kind, []byte(bodies[i]))
-		if err == nil {
-			got.Prompt = prompts[0]
-			got.IDs, err = encoder.Encode(kind, []byte(bodies[i]))
-		}
-		if err != nil {
-			got.Error = err.Error()
-		}
+		got := ask(encoder, kind, bodies[i])
 		switch {
 		case want.Error != "":
 			s.refused++
-			refusals[fmt.Sprintf("%.50s", want.Error)]++
+			refusals[fmt.Sprintf("%.50q", want.Error)]++
 		case got.Error == "" && got.Prompt == want.Prompt && slices.Equal(got.IDs, want.IDs):
 			s.identical++
 		default:
@@ -138,7 +146,7 @@ func (g generator) richToolRequest() string {
 // formatRequests returns the seeded conversations, as many unusual ones, and as many with rich tools.
 func formatRequests() []string {
 	g := generator{rand.New(rand.NewPCG(*seed, 1))}
-	n := 2 * *count
+	n := *count
 	return slices.Concat(requests(*seed, n), g.some(n, n, g.unusualRequest), g.some(n, n, g.richToolRequest))
 }
 
@@ -186,21 +194,39 @@ func mixedScriptRequests() []string {
 	})
 }
 
+// functionsOnlyRequest is a Responses request without the tools and outputs that vLLM refuses for gpt-oss.
+func (g generator) functionsOnlyRequest() string {
+	for {
+		body := g.responsesRequest()
+		refused := []string{`"type":"custom`, `"type":"namespace"`, `"type":"web_search"`, `"type":"tool_search`, `"output":[`, `"effort":"none"`}
+		// Most requests with calls are dropped, so most without are too.
+		if !slices.ContainsFunc(refused, func(text string) bool { return strings.Contains(body, text) }) && (strings.Contains(body, "function_call") || g.oneIn(10)) {
+			return body
+		}
+	}
+}
+
 func TestFormats(t *testing.T) {
+	t.Parallel()
 	engine := startScript(t, "formats.py")
 	t.Run("DeepSeek", func(t *testing.T) {
-		engine.requireIdentical(t, "deepseek_v32", deepSeekFolder(t, "DeepseekV32ForCausalLM"), tokenpool.Chat, formatRequests())
-		engine.requireIdentical(t, "deepseek_v4", deepSeekFolder(t, "DeepseekV4ForCausalLM"), tokenpool.Chat, formatRequests())
+		engine.compareFormat(t, "deepseek_v32", deepSeekFolder(t, "DeepseekV32ForCausalLM"), generator.responsesRequest)
+		engine.compareFormat(t, "deepseek_v4", deepSeekFolder(t, "DeepseekV4ForCausalLM"), generator.responsesRequest)
 	})
 	t.Run("gpt-oss", func(t *testing.T) {
-		engine.requireIdentical(t, "harmony", env(t, "WARMPATH_GPT_OSS"), tokenpool.Chat, append(formatRequests(), mixedScriptRequests()...))
+		dir := t.TempDir()
+		check(t, os.CopyFS(dir, os.DirFS(env(t, "WARMPATH_GPT_OSS"))))
+		writeFiles(t, dir, map[string]string{"chat_template.jinja": readFile(t, env(t, "WARMPATH_CORPUS"), "templates/openai-gpt-oss-120b.jinja")})
+		engine.compareFormat(t, "harmony", dir, generator.functionsOnlyRequest)
 	})
 	t.Run("Kimi", func(t *testing.T) {
-		dir, bodies := kimiFolder(t), append(formatRequests(), mixedScriptRequests()...)
-		engine.requireIdentical(t, "kimi", dir, tokenpool.Chat, bodies)
-		if os.Getenv("WARMPATH_KIMI_DECLARATIONS") != "" {
-			writeFiles(t, dir, map[string]string{"chat_template.jinja": "{{ tools_ts_str or tools | tojson }}"})
-			engine.requireIdentical(t, "kimi", dir, tokenpool.Chat, bodies)
+		engine.compareFormat(t, "kimi", kimiFolder(t), generator.responsesRequest)
+	})
+	t.Run("Kimi's declarations", func(t *testing.T) {
+		if os.Getenv("WARMPATH_KIMI_DECLARATIONS") == "" {
+			t.Skip("WARMPATH_KIMI_DECLARATIONS is not set: see kimi_tokenizer.py")
 		}
+		dir := writeFiles(t, kimiFolder(t), map[string]string{"chat_template.jinja": "{{ tools_ts_str or tools | tojson }}"})
+		engine.compareFormat(t, "kimi", dir, generator.responsesRequest)
 	})
 }
