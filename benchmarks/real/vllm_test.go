@@ -69,6 +69,7 @@ func TestVLLM(t *testing.T) {
 	t.Run("routes", func(t *testing.T) { checkRoutes(t, start(t), engines[0]) })
 	t.Run("warmpath tokenize", func(t *testing.T) { checkTokenizeCommand(t, engines[0]) })
 	t.Run("corpus templates", func(t *testing.T) { checkCorpusTemplates(t, engines[0]) })
+	t.Run("agents' tokens", func(t *testing.T) { checkAgentTokens(t, engines[0]) })
 	t.Run("usage", func(t *testing.T) { checkUsage(t, balance(t, daemontest.Options{Endpoints: urls[:1]})) })
 	t.Run("limits", func(t *testing.T) {
 		checkLimits(t, balance(t, daemontest.Options{Endpoints: urls, YAML: tokenizerYAML(t)}), urls[0])

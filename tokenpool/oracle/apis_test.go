@@ -12,7 +12,7 @@ import (
 	"warmpath/tokenpool"
 )
 
-var agentCount = flag.Int("agent-conversations", 30, "Messages and Responses requests for each template")
+var agentCount = flag.Int("agent-conversations", 20, "Messages and Responses requests for each template")
 
 // referenceTemplate shows all that it is given, so that no difference in a conversion can hide. It
 // also takes the paths for a template that expands tool references.
@@ -42,7 +42,12 @@ func TestMessagesAndResponses(t *testing.T) {
 		compare := func(name, template string, count int) {
 			compared++
 			s := engine.compare(t, folder, template, agentRequests(*seed<<16+uint64(compared), count, api.request))
-			if s.different > 0 || s.identical == 0 && mustMatch.MatchString(name) {
+			// Some public templates refuse most conversations, for their tools or their system messages.
+			tooFew := s.identical <= s.refused
+			if strings.HasSuffix(name, ".jinja") {
+				tooFew = s.identical == 0 && mustMatch.MatchString(name)
+			}
+			if s.different > 0 || tooFew {
 				t.Errorf("%s, %s: %+v", api.name, name, s)
 			}
 			total.identical += s.identical

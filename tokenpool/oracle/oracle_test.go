@@ -152,6 +152,7 @@ func demoFolder(t *testing.T) string {
 }
 
 func TestPublicTemplates(t *testing.T) {
+	t.Parallel()
 	paths, err := filepath.Glob(filepath.Join(env(t, "WARMPATH_CORPUS"), "templates", "*.jinja"))
 	check(t, err)
 	engine, folder, bodies := startEngine(t), demoFolder(t), requests(*seed, *count)
