@@ -67,6 +67,8 @@ func TestMessagesAndResponsesBecomeVLLMsChat(t *testing.T) {
 				`<assistant>(Hm){"name": "n__ls", "arguments": {}}{"name": "patch", "arguments": {"input": "x"}}<tool c>a<go>low`},
 		"an unfinished answer": {kind: Responses, want: "<user>Hi<assistant>He",
 			body: `{"input":[{"role":"user","content":"Hi"},{"role":"assistant","status":"incomplete","content":[{"type":"output_text","text":"He"}]}]}`},
+		"a name that would multiply": {kind: Responses, err: native.ErrUnsupported,
+			body: `{"input":"Hi","tools":[{"type":"namespace","tools":[],"name":"` + strings.Repeat("n", 257) + `"}]}`},
 		"a follow-up":       {kind: Responses, body: `{"input":"Hi","previous_response_id":"resp_1"}`, err: native.ErrUnsupported},
 		"a stored prompt":   {kind: Responses, body: `{"input":"Hi","prompt":{"id":"p"}}`, err: native.ErrUnsupported},
 		"an item reference": {kind: Responses, body: `{"input":[{"id":"msg_1"}]}`, err: native.ErrUnsupported},

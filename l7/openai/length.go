@@ -1,6 +1,7 @@
 package openai
 
 import (
+	"bytes"
 	"net/http"
 	"regexp"
 )
@@ -18,8 +19,9 @@ var lengthWords = regexp.MustCompile(`(?i)context[ _](length|size|window)|model[
 func RefusesLength(status int, body []byte) bool {
 	switch status {
 	case http.StatusBadRequest, http.StatusRequestEntityTooLarge, http.StatusUnprocessableEntity, http.StatusInternalServerError:
-		// In a stream the error comes last, and an opening event may quote all the request's instructions.
-		return lengthWords.Match(body[max(0, len(body)-maxRefusalBytes):])
+		// Events of the Responses API quote the request's instructions, both before and after their error.
+		named := body[max(0, bytes.LastIndex(body, []byte(`"error"`))):]
+		return lengthWords.Match(named[:min(len(named), maxRefusalBytes)]) || lengthWords.Match(body[max(0, len(body)-maxRefusalBytes):])
 	}
 	return false
 }

@@ -1,6 +1,9 @@
 package openai
 
-import "testing"
+import (
+	"strings"
+	"testing"
+)
 
 func TestRefusesLength(t *testing.T) {
 	for message, want := range map[string]bool{
@@ -16,5 +19,12 @@ func TestRefusesLength(t *testing.T) {
 		if got := RefusesLength(400, []byte(message)); got != want || RefusesLength(429, []byte(message)) {
 			t.Errorf("%q: got %v", message, got)
 		}
+	}
+}
+
+func TestRefusesLengthAmongLongEvents(t *testing.T) {
+	instructions := `,"instructions":"` + strings.Repeat("a", 2*maxRefusalBytes) + "\"}\n\n"
+	if !RefusesLength(400, []byte(`data: {"error":null`+instructions+`data: {"error":{"message":"over the context length"}`+instructions)) {
+		t.Error("the error was missed")
 	}
 }

@@ -11,6 +11,8 @@ use crate::{json, Kind, Outcome};
 /// The one argument of the function that stands for a custom tool.
 pub const CUSTOM_INPUT: &str = "input";
 pub const SEARCH_TOOL: &str = "tool_search";
+/// A namespace's name is copied into that of each of its tools.
+const MAX_NAMESPACE_BYTES: usize = 256;
 
 // These reach the prompt, so their words and the order of their keys are the engine's.
 const CUSTOM_PARAMETERS: &str = r#"{"type": "object", "properties": {"input": {"type": "string",
@@ -91,6 +93,9 @@ pub fn functions<'v>(tools: impl Iterator<Item = &'v Dict>) -> Outcome<Vec<Dict>
             Some("custom") => functions.push(custom_function(tool)?),
             Some("tool_search") if tool.text("execution") == Some("client") => {
                 functions.push(search_function(tool)?)
+            }
+            Some("namespace") if tool.text("name").map_or(0, str::len) > MAX_NAMESPACE_BYTES => {
+                return Err(Kind::Unsupported.with("a namespace's name is too long"))
             }
             Some("namespace") => {
                 for member in objects(tool, "tools")? {
