@@ -5,6 +5,8 @@ REAL_LLAMA_VERSION := 9222
 REAL_MODEL_ID := HuggingFaceTB/SmolLM2-135M-Instruct
 REAL_MODEL_SHA256 := 5af571cbf074e6d21a03528d2330792e532ca608f24ac70a143f6b369968ab8c
 
+REAL_LLAMA_TESTS ?= ^Test(LlamaCpp|Clients)
+
 # A folder is named for the file that describes it, so a change to that file makes a new one.
 real_folder = $(REAL)/$(1)-$(firstword $(shell cksum benchmarks/real/$(2)))
 REAL_LLAMA := $(REAL)/llama.cpp-$(REAL_LLAMA_VERSION)
@@ -36,7 +38,7 @@ real_test = $(call need,curl,install curl 7.82 or later (Debian: apt install cur
 test-real: test-real-llama test-real-vllm
 
 test-real-llama: toolchain native $(REAL_LLAMA)/ready $(REAL_GGUF) $(REAL_CLIENTS)/ready
-	@$(call real_test,^Test(LlamaCpp|Clients))
+	@$(call real_test,$(REAL_LLAMA_TESTS))
 
 test-real-vllm: build $(REAL_VLLM)/ready $(REAL_MODEL)/ready $(REAL_WHISPER)/ready $(REAL_CLIENTS)/ready $(REAL_AIPERF)/ready
 	@$(call real_test,^TestVLLM)

@@ -47,7 +47,7 @@ func TestClaudeCodeFollowUpsFindTheirCache(t *testing.T) {
 
 func TestConversationAndAskedModelAreLogged(t *testing.T) {
 	t.Parallel()
-	d := front(t, "log: {access_file: '-'}\naliases: {hosted: demo}", startEngine(t, engine.Options{}).URL)
+	d := front(t, "log: {access_file: '-'}\naliases: {hosted: demo, 'x*': demo}", startEngine(t, engine.Options{}).URL)
 	f := func(id, body, wantConversation, wantAsked string, header ...string) {
 		t.Helper()
 		d.Post(chatPath, body, append(header, "X-Request-Id", id)...)
@@ -73,6 +73,7 @@ func TestConversationAndAskedModelAreLogged(t *testing.T) {
 	f("claude", forModel("hosted", hello).JSON(), "a", "hosted", "X-Claude-Code-Session-Id", "a")
 	f("codex", keyed, "b", "demo", "Session-Id", "b")
 	f("key", keyed, "k\n\"}", "demo")
+	f("unknown", forModel("z", hello).JSON(), "", "")
 	f("long", forModel(long, hello).JSON(), long[:128], long[:128], "Session-Id", long)
 }
 

@@ -67,7 +67,6 @@ func TestKernelRelayKeepsConnectionsAndUsage(t *testing.T) {
 	f := startRelayFleet(t, "probes: {interval: 1h, models_interval: 1h, metrics_interval: 1h}\ntimeouts: {keep_alive: 1m}", engine.Options{MaxModelLen: 1 << 22})
 	prompt := strings.Repeat("a cached prompt ", 100)
 	f.wantWhole(f.Chat(relayChat(prompt, 40)), prompt, 40)
-	connections := f.engine.Connections()
 	for range 3 {
 		f.wantWhole(f.Chat(relayChat(prompt, 40)), prompt, 40)
 	}
@@ -76,8 +75,10 @@ func TestKernelRelayKeepsConnectionsAndUsage(t *testing.T) {
 	if answer := f.Post(daemontest.ChatPath, padded); answer.Text() != engine.Reply(prompt, 3) {
 		t.Errorf("a large request: %+v", answer)
 	}
-	if got := f.engine.Connections(); got != connections {
-		t.Errorf("the engine has seen %d connections, want %d", got, connections)
+	for i, r := range f.engine.Requests() {
+		if r.RemoteAddr != f.engine.Last().RemoteAddr {
+			t.Errorf("request %d came from %s, and the last from %s", i, r.RemoteAddr, f.engine.Last().RemoteAddr)
+		}
 	}
 	if got := f.Metric("warmpath_fastpath_steered_total"); got != 1 {
 		t.Errorf("the client made %v connections", got)

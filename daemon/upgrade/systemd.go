@@ -6,7 +6,7 @@ import (
 	"log/slog"
 	"os"
 	"strings"
-	"sync/atomic"
+	"sync"
 	"time"
 
 	"github.com/coreos/go-systemd/v22/daemon"
@@ -17,11 +17,19 @@ func supervised() bool { return os.Getenv("NOTIFY_SOCKET") != "" }
 // notifier speaks to systemd for as long as this is the service's main process.
 type notifier struct {
 	logger *slog.Logger
-	main   atomic.Bool // set by ready, cleared by handOver
+	// mu keeps a notice from following the one that hands over.
+	mu   sync.Mutex
+	main bool // set by ready, cleared by handOver
 }
 
 func (n *notifier) send(assignments ...string) {
-	if !n.main.Load() {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.sendLocked(assignments...)
+}
+
+func (n *notifier) sendLocked(assignments ...string) {
+	if !n.main {
 		return
 	}
 	if _, err := daemon.SdNotify(false, strings.Join(assignments, "\n")); err != nil {
@@ -32,15 +40,19 @@ func (n *notifier) send(assignments ...string) {
 // ready is silent in a successor. The service is running already, and
 // the predecessor may not yet have told systemd whom to listen to.
 func (n *notifier) ready(inherited bool) {
-	n.main.Store(true)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.main = true
 	if !inherited {
-		n.send(daemon.SdNotifyReady, "STATUS=Serving")
+		n.sendLocked(daemon.SdNotifyReady, "STATUS=Serving")
 	}
 }
 
 func (n *notifier) handOver(pid int) {
-	n.send(fmt.Sprint("MAINPID=", pid), daemon.SdNotifyWatchdog, "STATUS=Serving")
-	n.main.Store(false)
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.sendLocked(fmt.Sprint("MAINPID=", pid), daemon.SdNotifyWatchdog, "STATUS=Serving")
+	n.main = false
 }
 
 // Reloading tells systemd that a reload has begun.

@@ -40,9 +40,13 @@ func (p *Plan) nameConversation() (conversationName, string) {
 func logged(name string) string { return strings.Clone(name[:min(len(name), maxLoggedBytes)]) }
 
 // askedModel is the model as the client named it. Mostly that is the chosen name, which needs no copy.
+// A name that leads to no model is left out, because it could be any text at all.
 func (p *Plan) askedModel() string {
+	if p.choice.model == nil {
+		return ""
+	}
 	asked := p.decoded.Model
-	if p.choice.model != nil && asked == p.choice.name && len(asked) <= maxLoggedBytes {
+	if asked == p.choice.name && len(asked) <= maxLoggedBytes {
 		return p.choice.name
 	}
 	return logged(asked)

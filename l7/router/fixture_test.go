@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -41,6 +42,7 @@ type fixture struct {
 	counts map[string]int
 	// stored maps an endpoint to the one response that it holds.
 	stored map[string]string
+	crowds atomic.Int32
 }
 
 func (f *fixture) Has(model string) bool { return f.counts[model] > 0 }
@@ -116,7 +118,7 @@ func (f *fixture) eject(id string) {
 
 // chat is a streamed request whose prompt shares nothing with that of another text.
 func chat(model string, text any) string {
-	return fmt.Sprintf(`{"model":%q,"stream":true,"messages":[{"role":"user","content":%q}]}`, model, strings.Repeat(fmt.Sprint(text, " "), 300))
+	return fmt.Sprintf(`{"model":%q,"stream":true,"messages":[{"role":"user","content":"%s"}]}`, model, strings.Repeat(fmt.Sprint(text, " "), 60))
 }
 
 // plan takes a path, with a method before it unless that is POST, and header names and values in turn.
@@ -223,13 +225,13 @@ func (f *fixture) warm() {
 	}
 }
 
-// crowd sends chats from several clients at once, each one after another.
+// crowd sends new chats from several clients at once, each one after another.
 func (f *fixture) crowd(model string, clients, each int, behaviour engine) (results []result) {
-	done := make(chan result)
+	done, crowd := make(chan result), f.crowds.Add(1)
 	for client := range clients {
 		go func() {
 			for i := range each {
-				done <- f.serve(chatPath, chat(model, fmt.Sprint(client, "/", i)), behaviour)
+				done <- f.serve(chatPath, chat(model, fmt.Sprint(crowd, "/", client, "/", i)), behaviour)
 			}
 		}()
 	}

@@ -69,8 +69,8 @@ func TestFailingFastEarnsNoTraffic(t *testing.T) {
 					f.t.Errorf("%d failed, and %d went first to the engine, which is %v after %d ejections", failed, first, f.status("a"), f.ejections())
 				}
 				time.Sleep(time.Minute)
-				if failed, first = tally(f.crowd("m", 16, 100, works), "a"); failed > 0 || first < 200 {
-					f.t.Errorf("once mended it got %d of 1,600, and %d failed", first, failed)
+				if failed, first = tally(f.crowd("m", 16, 80, works), "a"); failed > 0 || first < 160 {
+					f.t.Errorf("once mended it got %d of 1,280, and %d failed", first, failed)
 				}
 			})
 		}

@@ -172,7 +172,7 @@ func TestClientsThatLeaveDuringASplitsPrefillAreSeen(t *testing.T) {
 			time.Sleep(2 * time.Second)
 			return Outcome{End: ClientLeft}
 		})
-		long := f.hold(chat("m", strings.Repeat("long ", 2000)))
+		long := f.hold(chat("m", strings.Repeat("long ", 10_000)))
 		defer long.Finish(whole)
 		synctest.Wait()
 		if r := f.serve(chatPath, chat("m", "late"), works); r.err == nil || r.err.Code != "overloaded" {
