@@ -219,12 +219,15 @@ func (s *Scheduler) Acquire(ctx context.Context, req *Request, t *Ticket) error 
 
 // Submit is Acquire for callers that cannot block. It calls done exactly once with Acquire's result,
 // perhaps before returning, and perhaps from within another call on the scheduler or a timer.
-func (s *Scheduler) Submit(req *Request, t *Ticket, done func(error)) {
-	if p, err := s.tryAcquire(req, t); p == nil {
+// If the request has had to queue it returns leave, which ends the wait as a client's going does.
+func (s *Scheduler) Submit(req *Request, t *Ticket, done func(error)) (leave func(cause error)) {
+	p, err := s.tryAcquire(req, t)
+	if p == nil {
 		done(err)
-	} else {
-		s.enqueue(p, t, done)
+		return nil
 	}
+	w := s.enqueue(p, t, done)
+	return func(cause error) { s.leave(w, cause) }
 }
 
 // tryAcquire places a request without the queue. It returns a pick only if the request has to queue.

@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"fmt"
 	"math/rand/v2"
 	"time"
@@ -37,7 +38,7 @@ func newBalancers(sim *simulation) *balancers {
 				e.Tokens().Follow(true)
 			}
 			if !sim.run.Blind {
-				e.SetCacheTokens(engine.Config().CacheTokens)
+				e.SetCacheTokens(int(float64(engine.Config().CacheTokens) * cmp.Or(sim.run.CacheError, 1)))
 				phase := scrapeInterval * time.Duration(i*count+n) / time.Duration(count*len(sim.engines))
 				b.scrapeAfter(phase, engine, e)
 			}
@@ -58,14 +59,15 @@ func (b *balancers) scrapeAfter(d time.Duration, engine *model.Engine, e *schedu
 
 func (b *balancers) route(f *flight) {
 	n := b.random.IntN(len(b.schedulers))
-	req := scheduler.Request{Chain: b.sim.trace.chain(f.index), Streamed: !b.sim.run.Silent, Candidates: b.endpoints[n]}
+	req := scheduler.Request{Chain: f.chain(), Streamed: !b.sim.run.Silent, Candidates: b.endpoints[n]}
+	req.PromptTokens = int(float64(f.PromptTokens) * b.sim.run.TokenError) // zero leaves it to the text
 	if b.sim.run.KVEvents {
-		f.ids = b.sim.trace.tokenIDs(f.index)
+		f.ids = b.sim.trace.tokenIDs(f.source)
 		req.TokenIDs, req.PromptTokens = f.ids, len(f.ids)
 	}
-	b.schedulers[n].Submit(&req, &f.ticket, func(err error) {
+	f.leave = b.schedulers[n].Submit(&req, &f.ticket, func(err error) {
 		if err != nil {
-			b.sim.refuse(f, err)
+			f.ended(err)
 			return
 		}
 		f.predicted = f.ticket.PredictedTokens
@@ -74,7 +76,8 @@ func (b *balancers) route(f *flight) {
 }
 
 func (b *balancers) firstToken(f *flight) {
-	if f.ids = nil; !b.sim.run.Silent {
+	f.ids = nil
+	if !b.sim.run.Silent {
 		f.ticket.FirstToken()
 	}
 }
@@ -83,6 +86,8 @@ func (b *balancers) done(f *flight) {
 	f.ticket.Usage(f.PromptTokens, f.CachedTokens)
 	f.ticket.Release()
 }
+
+func (b *balancers) abandoned(f *flight) { f.ticket.Abandon() }
 
 func (b *balancers) cacheChanged(engine int, event model.Event) {
 	if !b.sim.run.KVEvents {

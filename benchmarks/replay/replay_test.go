@@ -82,6 +82,8 @@ func TestBadTracesNameTheCause(t *testing.T) {
 		{"a.jsonl", `{"prompt": "hi"}`, "out of range"},
 		{"a.jsonl", `{"input_length": 9000, "hash_ids": [1]}`, "hash_ids"},
 		{"a.json", `{"block_size": 7}`, "block_size 7"},
+		{"a.jsonl", `{"turns": []}`, "conversation 1: it has no turns"},
+		{"a.jsonl", `{"turns": [{"in": 9000, "blocks": [[0, 1]]}]}`, "turn 1"},
 	} {
 		if _, err := Load(write(t, t.TempDir(), c.name, c.content)); err == nil || !strings.Contains(err.Error(), c.want) {
 			t.Errorf("%q: error %v, want %q", c.content, err, c.want)
@@ -97,7 +99,7 @@ func FuzzTraces(f *testing.F) {
 		_, _ = mooncake.addMooncake(data), agent.addAgent(data, 0, 0)
 		for _, trace := range []*Trace{&mooncake, &agent} {
 			for i, r := range trace.Requests {
-				if len(trace.appendText(nil, i)) != r.PromptTokens*bytesPerToken {
+				if len(trace.appendText(nil, &trace.Requests[i])) != r.PromptTokens*bytesPerToken {
 					t.Errorf("request %d has the wrong length", i)
 				}
 			}

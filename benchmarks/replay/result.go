@@ -14,12 +14,17 @@ type Result struct {
 	Failed      int     `json:"failed"`
 	FirstError  string  `json:"first_error,omitempty"`
 	FailedAfter float64 `json:"failed_after_seconds"` // the mean time that a failure took
-	Seconds     float64 `json:"seconds"`              // until the last answer ended
+	Seconds     float64 `json:"seconds"`              // until the last answer ended, less a closed loop's warm-up
+
+	ClosedLoop     float64 `json:"closed_loop,omitempty"` // the load, as a multiple of the fleet's cache
+	TurnsPerSecond float64 `json:"turns_per_second"`
+	Retries        int     `json:"retries,omitempty"` // attempts of a closed loop that were refused or given up
 
 	HitRate float64 `json:"hit_rate"` // cached tokens over prompt tokens
 	TTFTP50 float64 `json:"ttft_p50_seconds"`
 	TTFTP90 float64 `json:"ttft_p90_seconds"`
 	TTFTP99 float64 `json:"ttft_p99_seconds"`
+	TTFTMax float64 `json:"ttft_max_seconds"`
 	// InterToken is the mean gap between output tokens, over all tokens.
 	InterToken float64 `json:"inter_token_seconds"`
 	// PerEngine counts the requests that each engine served.
@@ -34,7 +39,7 @@ type tally struct {
 	prompt, cached, gaps, overestimated int
 	decoding, failing                   time.Duration
 	perEngine                           []int
-	failed                              int
+	failed, retries                     int
 	firstError                          string
 }
 
@@ -56,12 +61,14 @@ func (t *tally) fail(err error, after time.Duration) {
 func (t *tally) result(rule string, pace float64, took time.Duration) Result {
 	r := Result{Rule: rule, Pace: pace, Requests: len(t.ttft), Failed: t.failed, FirstError: t.firstError, PerEngine: t.perEngine}
 	r.Seconds, r.FailedAfter = took.Seconds(), t.failing.Seconds()/float64(max(t.failed, 1))
+	r.Retries = t.retries
 	if len(t.ttft) == 0 {
 		return r
 	}
 	slices.Sort(t.ttft)
 	rank := func(p float64) float64 { return t.ttft[int(math.Ceil(p*float64(len(t.ttft))))-1] }
 	r.TTFTP50, r.TTFTP90, r.TTFTP99 = rank(0.5), rank(0.9), rank(0.99)
+	r.TTFTMax, r.TurnsPerSecond = rank(1), float64(r.Requests)/r.Seconds
 	r.HitRate = float64(t.cached) / float64(max(t.prompt, 1))
 	r.Overestimate = float64(t.overestimated) / float64(max(t.prompt, 1))
 	r.InterToken = t.decoding.Seconds() / float64(max(t.gaps, 1))

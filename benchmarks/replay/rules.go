@@ -25,10 +25,13 @@ const (
 	// Dynamo takes the least sum of the tokens that the engine would have to prefill and the tokens
 	// of the prompts that it would be serving, which is that router's default weighting.
 	Dynamo Rule = "dynamo"
+	// LLMD is llm-d's rule: it stays with the engines that hold 80% of the prompt until their queued
+	// prefill passes 14 s, and otherwise takes the fewest uncached tokens in flight.
+	LLMD Rule = "llm-d"
 )
 
 // Rules lists every rule.
-func Rules() []Rule { return []Rule{Warmpath, LMetric, Dynamo, Threshold, LeastLoad, RoundRobin} }
+func Rules() []Rule { return []Rule{Warmpath, LMetric, Dynamo, LLMD, Threshold, LeastLoad, RoundRobin} }
 
 // ParseRule reads a rule by its name.
 func ParseRule(name string) (Rule, error) {
@@ -39,13 +42,18 @@ func ParseRule(name string) (Rule, error) {
 }
 
 func newRouter(sim *simulation) router {
-	if rule := sim.run.Rule; rule == Threshold || rule == LMetric || rule == Dynamo {
-		return &baseline{sim: sim, engines: make([]baselineEngine, len(sim.engines))}
+	if rule := sim.run.Rule; rule == Threshold || rule == LMetric || rule == Dynamo || rule == LLMD {
+		b := &baseline{sim: sim}
+		for _, e := range sim.engines {
+			b.engines = append(b.engines, baselineEngine{prefillRate: e.Config().PrefillRate})
+		}
+		return b
 	}
 	return newBalancers(sim)
 }
 
 type baselineEngine struct {
+	prefillRate  float64
 	requests     int
 	queuedTokens int // uncached, of requests without a first token
 	// How many open requests use each block, so that a shared prefix counts once.
@@ -82,6 +90,8 @@ func (b *baseline) route(f *flight) {
 			active := sort.Search(len(f.Blocks), func(n int) bool { return e.activeBlocks[f.Blocks[n]] == 0 })
 			return e.queuedTokens + f.PromptTokens - e.cachedTokens + (len(e.activeBlocks)+len(f.Blocks)-active)*blockTokens
 		})
+	case LLMD:
+		chosen = b.llmd(f)
 	default:
 		chosen = b.threshold(f)
 	}
@@ -107,6 +117,16 @@ func (b *baseline) threshold(f *flight) int {
 	return warmest
 }
 
+func (b *baseline) llmd(f *flight) int {
+	const notSticky = 1 << 40
+	return b.least(func(e *baselineEngine) int {
+		if 5*e.cachedTokens >= 4*f.PromptTokens && float64(e.queuedTokens) <= 14*e.prefillRate {
+			return e.queuedTokens
+		}
+		return notSticky + e.queuedTokens + f.PromptTokens - e.cachedTokens
+	})
+}
+
 // least returns the engine with the lowest score. Ties rotate.
 func (b *baseline) least(score func(*baselineEngine) int) int {
 	best, lowest := -1, 0
@@ -128,6 +148,11 @@ func (b *baseline) firstToken(f *flight) {
 func (b *baseline) done(f *flight) {
 	b.engines[f.engine].requests--
 	b.countActive(&b.engines[f.engine], f, -1)
+}
+
+func (b *baseline) abandoned(f *flight) {
+	b.firstToken(f)
+	b.done(f)
 }
 
 func (b *baseline) cacheChanged(int, model.Event) {}

@@ -66,7 +66,7 @@ func AwaitRouter(ctx context.Context, run SocketRun) error {
 	client := load.NewClient()
 	defer client.CloseIdleConnections()
 	probe := &Trace{BlockTokens: messageTokens, Requests: []Request{{PromptTokens: 4}}}
-	route, body := probe.body(0, FormMessage, cmp.Or(run.Model, "demo"), 1)
+	route, body := probe.body(&probe.Requests[0], FormMessage, cmp.Or(run.Model, "demo"), 1)
 	for {
 		err := load.Send(ctx, client, strings.TrimRight(run.URL, "/")+route, body).Err
 		if err == nil {
@@ -98,7 +98,7 @@ func OverSockets(ctx context.Context, trace *Trace, run SocketRun) (Result, erro
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout/speedup)
 		defer cancel()
 		outputTokens := 1 + (trace.Requests[i].OutputTokens-1+run.Speedup/2)/run.Speedup
-		route, body := trace.body(i, run.Form, cmp.Or(run.Model, "demo"), outputTokens)
+		route, body := trace.body(&trace.Requests[i], run.Form, cmp.Or(run.Model, "demo"), outputTokens)
 		late := time.Since(due) // counted, so that a client that falls behind hides nothing
 		s := load.Send(ctx, client, strings.TrimRight(run.URL, "/")+route, body)
 		mu.Lock()

@@ -69,7 +69,7 @@ func Synthetic(name string) (*Trace, error) {
 		for at := start; at < syntheticLength.Seconds(); {
 			output := 1 + size(w.outputTokens)
 			blocks = extend(blocks, tokens)
-			t.Requests = append(t.Requests, Request{time.Duration(at * 1e9), tokens, output, blocks})
+			t.Requests = append(t.Requests, Request{At: time.Duration(at * 1e9), PromptTokens: tokens, OutputTokens: output, Blocks: blocks})
 			if random.Float64() < 1/w.meanTurns {
 				break
 			}

@@ -31,19 +31,23 @@ var filler = sync.OnceValue(func() []byte {
 	return text
 })
 
-// appendText appends the prompt of request i. Prompts share text exactly where they share blocks.
-func (t *Trace) appendText(text []byte, i int) []byte {
-	r := &t.Requests[i]
-	for block, left := 0, r.PromptTokens; left > 0; block, left = block+1, left-t.BlockTokens {
-		hash := prefix.Mix(uint64(i), 0) // a tail that the trace leaves unnamed is never reused
-		if block < len(r.Blocks) {
-			hash = r.Blocks[block]
-		}
-		start, size := len(text), min(left, t.BlockTokens)*bytesPerToken
-		text = append(text, filler()[hash%fillerBytes:][:size]...)
-		var name [13]byte
-		copy(text[start:], strconv.AppendUint(name[:0], hash, 36))
+// appendText appends a request's prompt. Prompts share text exactly where they share blocks.
+func (t *Trace) appendText(text []byte, r *Request) []byte {
+	for block := 0; block*t.BlockTokens < r.PromptTokens; block++ {
+		text = t.appendBlock(text, r, block)
 	}
+	return text
+}
+
+func (t *Trace) appendBlock(text []byte, r *Request, block int) []byte {
+	hash := r.tail
+	if block < len(r.Blocks) {
+		hash = r.Blocks[block]
+	}
+	start, size := len(text), min(r.PromptTokens-block*t.BlockTokens, t.BlockTokens)*bytesPerToken
+	text = append(text, filler()[hash%fillerBytes:][:size]...)
+	var name [13]byte
+	copy(text[start:], strconv.AppendUint(name[:0], hash, 36))
 	return text
 }
 
@@ -60,29 +64,39 @@ func messages(text []byte) func(yield func(string, []byte) bool) {
 	}
 }
 
-// chain is what the proxy would hash from request i as a chat.
+// chain is request i's hash, which is kept for the next replay.
 func (t *Trace) chain(i int) *prefix.Chain {
 	t.hashOnce.Do(func() {
-		var text []byte
 		for i := range t.Requests {
-			b := new(prefix.Builder)
-			text = t.appendText(text[:0], i)
-			for role, content := range messages(text) {
-				_, _ = b.Write(content)
-				if b.EndMessage(); role == "user" {
-					b.MarkAnchor()
-				}
-			}
-			t.chains = append(t.chains, b.Chain())
+			t.chains = append(t.chains, t.hash(new(prefix.Builder), &t.Requests[i]))
 		}
 	})
 	return t.chains[i]
 }
 
-// tokenIDs is what the simulated engine's tokenizer makes of request i as a completion.
-func (t *Trace) tokenIDs(i int) []uint32 {
-	ids := make([]uint32, t.Requests[i].PromptTokens)
-	text := t.appendText(make([]byte, 0, len(ids)*bytesPerToken), i)
+// hash is what the proxy would hash from a request as a chat.
+func (t *Trace) hash(b *prefix.Builder, r *Request) *prefix.Chain {
+	b.Reset()
+	text := make([]byte, 0, messageTokens*bytesPerToken)
+	for block := 0; block*t.BlockTokens < r.PromptTokens; block++ {
+		_, _ = b.Write(t.appendBlock(text, r, block))
+		switch end := (block + 1) * t.BlockTokens; {
+		case end == 2*messageTokens:
+			b.MarkAnchor()
+		case end%messageTokens == 0:
+			b.EndMessage()
+		}
+	}
+	if r.PromptTokens > messageTokens {
+		b.MarkAnchor()
+	}
+	return b.Chain()
+}
+
+// tokenIDs is what the simulated engine's tokenizer makes of a request as a completion.
+func (t *Trace) tokenIDs(r *Request) []uint32 {
+	ids := make([]uint32, r.PromptTokens)
+	text := t.appendText(make([]byte, 0, len(ids)*bytesPerToken), r)
 	for j := range ids {
 		ids[j] = binary.LittleEndian.Uint32(text[j*bytesPerToken:])
 	}
@@ -110,25 +124,25 @@ func ParseForm(name string) (Form, error) {
 	}
 }
 
-// body returns the route and the streamed request for request i.
-func (t *Trace) body(i int, form Form, model string, outputTokens int) (route string, body []byte) {
-	body = make([]byte, 0, t.Requests[i].PromptTokens*(bytesPerToken+1)+256)
+// body returns the route and the streamed request for r.
+func (t *Trace) body(r *Request, form Form, model string, outputTokens int) (route string, body []byte) {
+	body = make([]byte, 0, r.PromptTokens*(bytesPerToken+1)+256)
 	body = fmt.Appendf(body, `{"model":%q,"max_tokens":%d,"stream":true,"stream_options":{"include_usage":true},`, model, outputTokens)
 	switch form {
 	case FormCompletion:
-		return "/v1/completions", append(t.appendText(append(body, `"prompt":"`...), i), `"}`...)
+		return "/v1/completions", append(t.appendText(append(body, `"prompt":"`...), r), `"}`...)
 	case FormTokens:
 		body = append(body, `"prompt":[`...)
-		for _, id := range t.tokenIDs(i) {
+		for _, id := range t.tokenIDs(r) {
 			body = append(strconv.AppendUint(body, uint64(id), 10), ',')
 		}
 		return "/v1/completions", append(body[:len(body)-1], "]}"...)
 	case FormMessage:
-		body = t.appendText(append(body, `"messages":[{"role":"user","content":"`...), i)
+		body = t.appendText(append(body, `"messages":[{"role":"user","content":"`...), r)
 		return "/v1/chat/completions", append(body, `"}]}`...)
 	default:
 		body = append(body, `"messages":[`...)
-		for role, content := range messages(t.appendText(nil, i)) {
+		for role, content := range messages(t.appendText(nil, r)) {
 			body = fmt.Appendf(body, `{"role":"%s","content":"%s"},`, role, content)
 		}
 		return "/v1/chat/completions", append(body[:len(body)-1], "]}"...)

@@ -39,13 +39,16 @@ type Request struct {
 	OutputTokens int
 	// Blocks names each prefix of the prompt that ends a block. The last may be partial, or left out.
 	Blocks []uint64
+
+	tail uint64 // names the text that Blocks leaves out, which is never reused
 }
 
-// A Trace is a list of requests in order of time.
+// A Trace is a list of requests in order of time, or of conversations for a closed loop.
 type Trace struct {
-	Name        string
-	BlockTokens int
-	Requests    []Request
+	Name          string
+	BlockTokens   int
+	Requests      []Request
+	Conversations [][]Turn
 
 	hashOnce sync.Once
 	chains   []*prefix.Chain // made on first use
@@ -54,7 +57,7 @@ type Trace struct {
 // maxTraceMiB bounds each file of a trace, which is read whole.
 const maxTraceMiB = 16 << 10
 
-// Load reads a trace: a Mooncake .jsonl file, a kv-cache-tester .json file or a folder of them, or
+// Load reads a trace: a .jsonl file of requests or of conversations, a kv-cache-tester .json file or a folder of them, or
 // "synthetic:NAME".
 func Load(path string) (*Trace, error) {
 	if name, ok := strings.CutPrefix(path, "synthetic:"); ok {
@@ -76,16 +79,19 @@ func Load(path string) (*Trace, error) {
 		if err != nil {
 			return nil, err
 		}
-		if isJSON(file) {
+		switch {
+		case isJSON(file):
 			err = t.addAgent(data, uint64(i), agentStartWindow*time.Duration(i)/time.Duration(len(files)))
-		} else {
+		case isSessions(data):
+			err = t.addSessions(data)
+		default:
 			err = t.addMooncake(data)
 		}
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", file, err)
 		}
 	}
-	if len(t.Requests) == 0 {
+	if len(t.Requests)+len(t.Conversations) == 0 {
 		return nil, fmt.Errorf("%s holds no requests", path)
 	}
 	t.sort()
@@ -157,26 +163,37 @@ func (t *Trace) addAgent(data []byte, scope uint64, start time.Duration) error {
 	return nil
 }
 
-func (t *Trace) add(seconds float64, prompt, output int, scope uint64, ids []uint64) error {
+func checkLengths(prompt, output, blocks, blockTokens int) error {
 	switch {
-	case seconds < 0 || seconds > maxTraceSeconds:
-		return fmt.Errorf("its time, %g s, is not between 0 and %g s from the start", seconds, maxTraceSeconds)
 	case prompt < 1 || prompt > maxTokens || output < 0 || output > maxTokens:
 		return fmt.Errorf("%d prompt and %d output tokens are out of range", prompt, output)
-	case len(ids) < prompt/t.BlockTokens || len(ids) > prompt/t.BlockTokens+1:
-		return fmt.Errorf("%d hash_ids of %d tokens do not make a prompt of %d", len(ids), t.BlockTokens, prompt)
+	case blocks < prompt/blockTokens || blocks > prompt/blockTokens+1:
+		return fmt.Errorf("%d hash_ids of %d tokens do not make a prompt of %d", blocks, blockTokens, prompt)
+	}
+	return nil
+}
+
+func (t *Trace) add(seconds float64, prompt, output int, scope uint64, ids []uint64) error {
+	if seconds < 0 || seconds > maxTraceSeconds {
+		return fmt.Errorf("its time, %g s, is not between 0 and %g s from the start", seconds, maxTraceSeconds)
+	}
+	if err := checkLengths(prompt, output, len(ids), t.BlockTokens); err != nil {
+		return err
 	}
 	blocks := make([]uint64, min(len(ids), (prompt+t.BlockTokens-1)/t.BlockTokens))
 	for i := range blocks {
 		scope = prefix.Mix(scope, ids[i])
 		blocks[i] = scope
 	}
-	t.Requests = append(t.Requests, Request{time.Duration(seconds * 1e9), prompt, max(output, 1), blocks})
+	t.Requests = append(t.Requests, Request{At: time.Duration(seconds * 1e9), PromptTokens: prompt, OutputTokens: max(output, 1), Blocks: blocks})
 	return nil
 }
 
 func (t *Trace) sort() {
 	slices.SortStableFunc(t.Requests, func(a, b Request) int { return cmp.Compare(a.At, b.At) })
+	for i := range t.Requests {
+		t.Requests[i].tail = prefix.Mix(uint64(i), 0)
+	}
 }
 
 // Head returns a trace of the first n requests.

@@ -2,10 +2,12 @@ package replay
 
 import (
 	"cmp"
+	"errors"
 	"time"
 
 	"warmpath/benchmarks/engine/model"
 	"warmpath/scheduler"
+	"warmpath/scheduler/prefix"
 )
 
 // A Fleet describes the simulated engines. The zero value is the reference fleet: eight engines, each
@@ -13,6 +15,8 @@ import (
 type Fleet struct {
 	Engines     int
 	CacheTokens int
+	PrefillRate float64
+	DecodeStep  time.Duration
 	Chunked     bool // prefill is chunked, and it and the batch slow decoding
 	Mixed       bool // every second engine has half the prefill speed and half the cache
 }
@@ -21,7 +25,8 @@ func (f Fleet) size() int { return cmp.Or(f.Engines, 8) }
 
 func (f Fleet) engine(i int) model.Config {
 	cfg := model.Config{
-		CacheTokens: cmp.Or(f.CacheTokens, 1_000_000), PrefillRate: 10_000, DecodeStep: 25 * time.Millisecond, Chunked: f.Chunked,
+		CacheTokens: cmp.Or(f.CacheTokens, 1_000_000), PrefillRate: cmp.Or(f.PrefillRate, 10_000),
+		DecodeStep: cmp.Or(f.DecodeStep, 25*time.Millisecond), Chunked: f.Chunked,
 	}
 	if f.Mixed && i%2 == 1 {
 		cfg.CacheTokens /= 2
@@ -36,33 +41,59 @@ type Run struct {
 	Rule Rule
 	Pace float64 // how many times faster than recorded the requests arrive
 
+	// ClosedLoop plays a trace of conversations, with as many live as fill the fleet's cache so many times.
+	ClosedLoop float64
+	Clients    int           // the number of live conversations, in place of what ClosedLoop gives
+	Duration   time.Duration // of a closed loop
+	Seed       uint64        // of its shuffle
+	Patience   time.Duration // how long its clients wait for a first token; zero is for ever
+
 	// The rest concern only the rules that warmpath's own scheduler plays.
 	Balancers int  // each request goes to one at random; they are not told of each other
 	KVEvents  bool // requests carry token ids, and engines announce their blocks
 	Blind     bool // engines export no metrics, so load and cache size are not scraped
 	Silent    bool // requests are not streamed, so the scheduler sees no first token
 	Limit     int  // requests in flight on each engine
+	// The factors by which the declared cache size and the estimates of a prompt's tokens are wrong.
+	CacheError, TokenError float64
 	// As in scheduler.Options.
 	MaxHold, QueueTimeout time.Duration
 }
 
-// A flight is a request on its way through the fleet.
+func (r Run) duration() time.Duration { return cmp.Or(r.Duration, DefaultDuration) }
+
+var errGaveUp = errors.New("the client gave up")
+
+// A flight is one attempt at a request, on its way through the fleet.
 type flight struct {
 	model.Request
-	index     int // in the trace
+	source    *Request
+	chain     func() *prefix.Chain
+	ended     func(error)
 	arrived   time.Duration
-	engine    int
+	engine    int // negative until it is sent
 	predicted int // cached tokens, as the rule expected
-	ticket    scheduler.Ticket
-	ids       []uint32
+
+	// Only warmpath's own scheduler uses these.
+	ticket scheduler.Ticket
+	ids    []uint32
+	leave  func(error) // takes it out of the queue
+}
+
+func newFlight(r *Request, arrived time.Duration) *flight {
+	f := &flight{source: r, arrived: arrived, engine: -1}
+	f.Request = model.Request{Blocks: r.Blocks, PromptTokens: r.PromptTokens, OutputTokens: r.OutputTokens, Tag: f}
+	return f
 }
 
 // A router plays one Rule.
 type router interface {
-	// route calls sim.send or sim.refuse, now or later.
+	// route calls sim.send or f.ended, now or later.
 	route(f *flight)
 	firstToken(f *flight)
 	done(f *flight)
+	// abandoned ends a flight that was sent and has had no first token.
+	abandoned(f *flight)
 	// cacheChanged is called from within an engine, so it must not send.
 	cacheChanged(engine int, event model.Event)
 }
@@ -70,19 +101,22 @@ type router interface {
 type simulation struct {
 	trace   *Trace
 	run     Run
+	router  router
 	clock   virtualClock
 	engines []*model.Engine
 	events  []model.Event // first tokens and ends that the router has yet to hear of
-	open    int           // requests that have not ended
+	open    int           // requests or clients that have not ended
 	tally   tally
+
+	measureFrom, end time.Duration
 }
 
 // Virtual replays a trace in virtual time. Equal arguments give equal results.
 func Virtual(trace *Trace, run Run) Result {
 	run.Rule, run.Pace = cmp.Or(run.Rule, Warmpath), cmp.Or(run.Pace, 1)
-	sim := &simulation{trace: trace, run: run, open: len(trace.Requests)}
+	run.Chunked = run.Chunked || run.ClosedLoop > 0
+	sim := &simulation{trace: trace, run: run, open: len(trace.Requests), end: model.Never}
 	sim.tally.perEngine = make([]int, run.size())
-	var r router
 	for i := range run.size() {
 		cfg := run.engine(i)
 		cfg.BlockTokens = trace.BlockTokens
@@ -90,14 +124,17 @@ func Virtual(trace *Trace, run Run) Result {
 			if event.Kind == model.FirstToken || event.Kind == model.Done {
 				sim.events = append(sim.events, event)
 			} else {
-				r.cacheChanged(i, event)
+				sim.router.cacheChanged(i, event)
 			}
 		}
 		sim.engines = append(sim.engines, model.New(cfg))
 	}
-	r = newRouter(sim)
+	sim.router = newRouter(sim)
+	if run.ClosedLoop > 0 {
+		startClosedLoop(sim)
+	}
 
-	for next := 0; sim.open > 0; sim.report(r) {
+	for next := 0; sim.open > 0 && sim.clock.now < sim.end; sim.report() {
 		arrival := model.Never
 		if next < len(trace.Requests) {
 			arrival = time.Duration(float64(trace.Requests[next].At) / run.Pace)
@@ -108,45 +145,67 @@ func Virtual(trace *Trace, run Run) Result {
 				engine = e
 			}
 		}
-		switch sim.clock.now = min(engine.Next(), sim.clock.next(), arrival); sim.clock.now {
+		sim.clock.now = min(engine.Next(), sim.clock.next(), arrival)
+		switch sim.clock.now {
 		case engine.Next():
 			engine.Advance(sim.clock.now)
 		case sim.clock.next():
 			sim.clock.fire()
 		default:
-			q := &trace.Requests[next]
-			f := &flight{index: next, arrived: arrival}
-			f.Request = model.Request{Blocks: q.Blocks, PromptTokens: q.PromptTokens, OutputTokens: q.OutputTokens, Tag: f}
+			sim.arrive(next)
 			next++
-			r.route(f)
 		}
 	}
-	return sim.tally.result(string(run.Rule), run.Pace, sim.clock.now)
+	result := sim.tally.result(string(run.Rule), run.Pace, sim.clock.now-sim.measureFrom)
+	result.ClosedLoop = run.ClosedLoop
+	return result
 }
+
+// arrive routes request i of an open loop.
+func (sim *simulation) arrive(i int) {
+	f := newFlight(&sim.trace.Requests[i], sim.clock.now)
+	f.chain = func() *prefix.Chain { return sim.trace.chain(i) }
+	f.ended = func(err error) {
+		sim.open--
+		if err != nil {
+			sim.tally.fail(err, sim.clock.now-f.arrived)
+		}
+	}
+	sim.router.route(f)
+}
+
+func (sim *simulation) measuring() bool { return sim.clock.now >= sim.measureFrom }
 
 func (sim *simulation) send(f *flight, engine int) {
 	f.engine = engine
 	sim.engines[engine].Submit(sim.clock.now, &f.Request)
 }
 
-func (sim *simulation) refuse(f *flight, err error) {
-	sim.open--
-	sim.tally.fail(err, sim.clock.now-f.arrived)
+func (sim *simulation) giveUp(f *flight) {
+	if f.engine < 0 {
+		f.leave(errGaveUp)
+		return
+	}
+	sim.engines[f.engine].Cancel(sim.clock.now, &f.Request)
+	sim.router.abandoned(f)
+	f.ended(errGaveUp)
 }
 
 // report tells the router what the engines have done, which may make it send more.
-func (sim *simulation) report(r router) {
+func (sim *simulation) report() {
 	for i := 0; i < len(sim.events); i++ {
 		f := sim.events[i].Request.Tag.(*flight)
 		if sim.events[i].Kind == model.FirstToken {
-			r.firstToken(f)
+			sim.router.firstToken(f)
 			continue
 		}
-		r.done(f)
-		sim.open--
-		sim.tally.add(f.FirstTokenAt-f.arrived, f.DoneAt-f.FirstTokenAt, f.PromptTokens, f.CachedTokens, f.OutputTokens)
-		sim.tally.perEngine[f.engine]++
-		sim.tally.overestimated += max(f.predicted-f.CachedTokens, 0)
+		sim.router.done(f)
+		if sim.measuring() {
+			sim.tally.add(f.FirstTokenAt-f.arrived, f.DoneAt-f.FirstTokenAt, f.PromptTokens, f.CachedTokens, f.OutputTokens)
+			sim.tally.perEngine[f.engine]++
+			sim.tally.overestimated += max(f.predicted-f.CachedTokens, 0)
+		}
+		f.ended(nil)
 	}
 	sim.events = sim.events[:0]
 }

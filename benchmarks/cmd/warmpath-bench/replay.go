@@ -29,13 +29,19 @@ type replayFlags struct {
 
 func (f *replayFlags) define() *flag.FlagSet {
 	flags := newFlags("replay --trace PATH [FLAGS] | --suite CORPUS [--plot FILE]")
-	flags.StringVar(&f.trace, "trace", "", "a Mooncake .jsonl file, a kv-cache-tester .json file or folder, or synthetic:"+strings.Join(replay.SyntheticNames(), "|"))
+	flags.StringVar(&f.trace, "trace", "", "a .jsonl file of requests or conversations, a kv-cache-tester .json file or folder, or synthetic:"+strings.Join(replay.SyntheticNames(), "|"))
 	flags.StringVar(&f.suite, "suite", "", "print the published tables from the traces in this corpus `folder`")
 	flags.Float64Var(&f.run.Pace, "pace", 1, "how many times faster than recorded the requests arrive")
 	flags.IntVar(&f.requests, "requests", 0, "play only this many of the first requests (default all)")
 	flags.IntVar(&f.copies, "copies", 1, "overlay this many copies of the trace, which share no prefix")
 	flags.IntVar(&f.run.Engines, "engines", 8, "size of the fleet")
 	flags.IntVar(&f.run.CacheTokens, "cache-tokens", 1_000_000, "size of each engine's cache")
+	flags.Float64Var(&f.run.PrefillRate, "prefill-rate", 10_000, "uncached tokens that an engine prefills in a second")
+	flags.DurationVar(&f.run.DecodeStep, "decode-step", 25*time.Millisecond, "an engine's time for an output token")
+	flags.Float64Var(&f.run.ClosedLoop, "closed-loop", 0, "play conversations turn by turn on chunked engines, as many as fill the fleet's cache `LOAD` times")
+	flags.DurationVar(&f.run.Duration, "duration", replay.DefaultDuration, "closed loop: the simulated time, of which the first fifth warms up")
+	flags.Uint64Var(&f.run.Seed, "seed", 0, "closed loop: the seed of the conversations' shuffle")
+	flags.DurationVar(&f.run.Patience, "patience", 0, "closed loop: clients send a turn again after this long without a first token (default never)")
 	flags.BoolVar(&f.run.Chunked, "chunked", false, "chunked prefill, with decode slowed by it and by the batch")
 	flags.BoolVar(&f.run.Mixed, "mixed", false, "halve the prefill speed and cache of every second engine")
 	flags.BoolVar(&f.asJSON, "json", false, "print JSON")
@@ -45,6 +51,8 @@ func (f *replayFlags) define() *flag.FlagSet {
 	flags.BoolVar(&f.run.KVEvents, "kv-events", false, "virtual time: give warmpath token ids and KV events")
 	flags.BoolVar(&f.run.Blind, "no-metrics", false, "virtual time: give warmpath no engine metrics")
 	flags.BoolVar(&f.run.Silent, "no-stream", false, "virtual time: hide first tokens from warmpath")
+	flags.Float64Var(&f.run.CacheError, "cache-error", 1, "virtual time: declare to warmpath a cache of this many times the real size")
+	flags.Float64Var(&f.run.TokenError, "token-error", 1, "virtual time: have warmpath estimate this many times a prompt's real tokens")
 	flags.DurationVar(&f.run.MaxHold, "max-hold", 0, "virtual time: warmpath's longest hold; negative turns late binding off")
 	flags.IntVar(&f.run.Limit, "endpoint-limit", 0, "virtual time: warmpath's limit on requests in flight per engine (default none)")
 	flags.DurationVar(&f.run.QueueTimeout, "queue-timeout", 0, "virtual time: warmpath's longest wait for room under that limit")
@@ -67,7 +75,8 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 	if err := e.parse(flags, args); err != nil {
 		return err
 	}
-	if err := positive(flags, "pace", "copies", "engines", "cache-tokens", "balancers", "limit", "speedup"); err != nil {
+	if err := positive(flags, "pace", "copies", "engines", "cache-tokens", "balancers", "limit", "speedup",
+		"prefill-rate", "decode-step", "duration", "cache-error", "token-error"); err != nil {
 		return err
 	}
 	switch {
@@ -79,6 +88,12 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return usagef("--capacity and --suite run in virtual time, and can't take --url")
 	case f.run.Pace < 0.05 || max(f.copies, f.run.Balancers) > 64 || f.run.Engines > 1024 || f.run.CacheTokens < 1024 || f.requests < 0:
 		return usagef("use --pace from 0.05, --copies and --balancers up to 64, --engines up to 1024, --cache-tokens from 1024, and --requests from 0")
+	case !(f.run.ClosedLoop >= 0 && f.run.ClosedLoop <= 100) || f.run.Patience < 0 || f.run.PrefillRate < 1 || max(f.run.CacheError, f.run.TokenError) > 16:
+		return usagef("use --closed-loop up to 100, --patience from 0, --prefill-rate from 1, and --cache-error and --token-error up to 16")
+	case f.run.ClosedLoop > 0 && (f.capacity || f.copies > 1 || f.requests > 0 || f.run.Pace != 1):
+		return usagef("--closed-loop sets the load, so it can't take --capacity, --copies, --requests or --pace")
+	case f.run.ClosedLoop == 0 && f.run.Patience > 0:
+		return usagef("--patience needs --closed-loop")
 	case f.suite != "":
 		capacities, err := replay.Suite(ctx, e.stdout, f.suite)
 		if err != nil {
@@ -91,7 +106,14 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 	if err != nil {
 		return err
 	}
-	if trace = trace.Overlay(f.copies); f.requests > 0 {
+	switch conversations := len(trace.Conversations) > 0; {
+	case conversations && f.run.ClosedLoop == 0:
+		return usagef("%s holds conversations without times: play it with --closed-loop LOAD", f.trace)
+	case !conversations && f.run.ClosedLoop > 0:
+		return usagef("--closed-loop needs a trace with a conversation on each line, and %s holds timed requests", f.trace)
+	}
+	trace = trace.Overlay(f.copies)
+	if f.requests > 0 {
 		trace = trace.Head(f.requests)
 	}
 	if f.sockets.URL != "" {
@@ -187,10 +209,10 @@ func (f *replayFlags) print(e *env, results []replay.Result) (err error) {
 		err = e.printJSON(results)
 	} else {
 		table := tabwriter.NewWriter(e.stdout, 0, 0, 2, ' ', 0)
-		fmt.Fprintln(table, "RULE\tREQUESTS\tHIT RATE\tP50 TTFT\tP90\tP99\tINTER-TOKEN")
+		fmt.Fprintln(table, "RULE\tREQUESTS\tA SECOND\tHIT RATE\tP50 TTFT\tP90\tP99\tINTER-TOKEN")
 		for _, r := range results {
-			fmt.Fprintf(table, "%s\t%d\t%.1f%%\t%.2f s\t%.2f s\t%.2f s\t%.1f ms\n",
-				r.Rule, r.Requests, 100*r.HitRate, r.TTFTP50, r.TTFTP90, r.TTFTP99, 1000*r.InterToken)
+			fmt.Fprintf(table, "%s\t%d\t%.2f\t%.1f%%\t%.2f s\t%.2f s\t%.2f s\t%.1f ms\n",
+				r.Rule, r.Requests, r.TurnsPerSecond, 100*r.HitRate, r.TTFTP50, r.TTFTP90, r.TTFTP99, 1000*r.InterToken)
 		}
 		err = table.Flush()
 	}

@@ -1,17 +1,31 @@
 package model
 
-// cache is an LRU set of block hashes. A chain is kept head first, so a block is always more recent than
-// its children: eviction takes a chain's tail, and whatever remains is a usable prefix.
+import "sort"
+
+// cache is a prefix cache that works as vLLM's block pool does. A running request pins its blocks. When it
+// ends they join the LRU list tail first, so eviction takes a chain's tail and what remains is a usable prefix.
 type cache struct {
 	capacity int
 	slots    map[uint64]int32
-	nodes    []node // a circular list; nodes[0] is its sentinel, and nodes[0].next the most recent block
-	evicted  []uint64
+	// nodes[0] is the sentinel of a circular list of the unpinned blocks, and nodes[0].next the most recent.
+	nodes   []node
+	spare   []int32 // nodes that hold nothing
+	listed  int
+	pinned  int
+	evicted []uint64
 }
 
 type node struct {
 	hash       uint64
 	prev, next int32
+	users      int32
+	unnamed    bool // it holds output, which no prompt matches
+}
+
+// A hold is the blocks that one running request has pinned.
+type hold struct {
+	slots   []int32
+	unnamed int
 }
 
 func newCache(capacity int) cache {
@@ -28,44 +42,83 @@ func (c *cache) match(chain []uint64) int {
 	return len(chain)
 }
 
-// store makes chain the most recent content. Blocks [0, hit) were present and [hit, kept) are new; a chain
-// longer than the cache loses its tail. The evicted hashes are valid until the next call.
-func (c *cache) store(chain []uint64) (hit, kept int, evicted []uint64) {
-	kept = min(len(chain), c.capacity)
-	c.evicted = c.evicted[:0]
-	var cursor int32
-	for i, hash := range chain[:kept] {
-		slot, ok := c.slots[hash]
-		switch {
-		case !ok:
-			slot = c.allocate(hash)
-		case slot == cursor:
-			continue // a malformed chain that repeats a hash
-		default:
-			c.unlink(slot)
-			if hit == i {
-				hit++
-			}
-		}
-		c.linkAfter(cursor, slot)
-		cursor = slot
-	}
-	return hit, kept, c.evicted
+// fits reports whether chain and so many unnamed blocks can be pinned beside those that are.
+func (c *cache) fits(chain []uint64, unnamed int) bool {
+	shared := sort.Search(len(chain), func(i int) bool { return c.nodes[c.slots[chain[i]]].users == 0 })
+	return c.pinned+len(chain)-shared+unnamed <= c.capacity
 }
 
-// allocate returns an unlinked node for hash, taking the oldest one when the cache is full.
-func (c *cache) allocate(hash uint64) int32 {
-	slot := int32(len(c.nodes))
-	if len(c.slots) < c.capacity {
-		c.nodes = append(c.nodes, node{})
-	} else {
-		slot = c.nodes[0].prev
-		c.unlink(slot)
-		delete(c.slots, c.nodes[slot].hash)
-		c.evicted = append(c.evicted, c.nodes[slot].hash)
+// pin takes chain and then the unnamed blocks, as far as they fit. Blocks [0, hit) were present and
+// [hit, len(h.slots)) are new. The evicted hashes are valid until the next call.
+func (c *cache) pin(chain []uint64, unnamed int) (h hold, hit int, evicted []uint64) {
+	c.evicted = c.evicted[:0]
+	h.slots = make([]int32, 0, min(len(chain), c.capacity))
+	for i, hash := range chain {
+		slot, present := c.slots[hash]
+		if !present && c.pinned == c.capacity {
+			break
+		}
+		switch {
+		case !present:
+			c.claim()
+			slot = c.newNode(node{hash: hash})
+			c.slots[hash] = slot
+		case c.nodes[slot].users == 0:
+			c.unlink(slot)
+			c.pinned++
+		}
+		if present && hit == i {
+			hit++
+		}
+		c.nodes[slot].users++
+		h.slots = append(h.slots, slot)
 	}
-	c.nodes[slot].hash = hash
-	c.slots[hash] = slot
+	h.unnamed = min(unnamed, c.capacity-c.pinned)
+	for range h.unnamed {
+		c.claim()
+	}
+	return h, hit, c.evicted
+}
+
+// unpin makes the blocks that no other request holds the most recent ones.
+func (c *cache) unpin(h hold) {
+	for range h.unnamed {
+		c.pinned--
+		c.pushFront(c.newNode(node{unnamed: true}))
+	}
+	for i := len(h.slots) - 1; i >= 0; i-- {
+		n := &c.nodes[h.slots[i]]
+		n.users--
+		if n.users == 0 {
+			c.pinned--
+			c.pushFront(h.slots[i])
+		}
+	}
+}
+
+// claim counts one more pinned block, and evicts the oldest if the cache is full.
+func (c *cache) claim() {
+	c.pinned++
+	if c.pinned+c.listed <= c.capacity {
+		return
+	}
+	slot := c.nodes[0].prev
+	c.unlink(slot)
+	c.spare = append(c.spare, slot)
+	if n := c.nodes[slot]; !n.unnamed {
+		delete(c.slots, n.hash)
+		c.evicted = append(c.evicted, n.hash)
+	}
+}
+
+func (c *cache) newNode(n node) int32 {
+	if len(c.spare) == 0 {
+		c.nodes = append(c.nodes, n)
+		return int32(len(c.nodes) - 1)
+	}
+	slot := c.spare[len(c.spare)-1]
+	c.spare = c.spare[:len(c.spare)-1]
+	c.nodes[slot] = n
 	return slot
 }
 
@@ -73,10 +126,12 @@ func (c *cache) unlink(slot int32) {
 	n := c.nodes[slot]
 	c.nodes[n.prev].next = n.next
 	c.nodes[n.next].prev = n.prev
+	c.listed--
 }
 
-func (c *cache) linkAfter(prev, slot int32) {
-	next := c.nodes[prev].next
-	c.nodes[slot].prev, c.nodes[slot].next = prev, next
-	c.nodes[prev].next, c.nodes[next].prev = slot, slot
+func (c *cache) pushFront(slot int32) {
+	next := c.nodes[0].next
+	c.nodes[slot].prev, c.nodes[slot].next = 0, next
+	c.nodes[0].next, c.nodes[next].prev = slot, slot
+	c.listed++
 }

@@ -41,8 +41,8 @@ func (e *Engine) canAdmit() bool {
 	if len(e.waiting) == 0 {
 		return false
 	}
-	running := len(e.prefilling) + len(e.decoding)
-	return running == 0 || running < e.cfg.MaxBatch && e.runningTokens+e.waiting[0].PromptTokens <= e.cfg.CacheTokens
+	running, next := len(e.prefilling)+len(e.decoding), e.waiting[0]
+	return running == 0 || running < e.cfg.MaxBatch && e.cache.fits(next.Blocks, e.unnamedBlocks(next))
 }
 
 // cutRun ends the current run with the step in progress, so that the next one sees a changed batch.

@@ -15,6 +15,10 @@ import (
 // Never is what Next returns for an idle engine.
 const Never = time.Duration(math.MaxInt64)
 
+// maxOutputTokens bounds the cache that one answer takes. It is pinned from the start, where an engine takes
+// it as it goes, so a stream that is merely left open would otherwise empty the cache.
+const maxOutputTokens = 8192
+
 // Config describes one engine. The zero value is an engine of the reference fleet.
 type Config struct {
 	BlockTokens int           // tokens per cache block; default 16
@@ -25,9 +29,10 @@ type Config struct {
 	// Chunked makes prefill and decode share the device. Each step gives every decoding request one token and
 	// prefills up to ChunkTokens. It takes the chunk's time at PrefillRate plus, if anything decodes,
 	// DecodeStep + StepPerRequest × batch + StepPerMillionTokens × the batch's prompt tokens.
-	// A request waits while the batch is full or its prompt doesn't fit beside those that are running.
+	// A request waits while the batch is full or its blocks don't fit beside those that are pinned.
 	//
 	// Otherwise prompts are prefilled one at a time, first come first served, and decode is independent.
+	// Blocks that don't fit are not kept.
 	Chunked              bool
 	ChunkTokens          int           // default 2,048
 	MaxBatch             int           // default 256
@@ -57,6 +62,7 @@ type Request struct {
 	DoneAt       time.Duration
 
 	state     state
+	hold      hold
 	remaining int   // prompt tokens to compute, then output tokens not yet scheduled
 	due       int64 // next event while decoding: a time, or a step number in chunked mode
 	order     int64 // breaks ties in due
@@ -98,7 +104,7 @@ type Event struct {
 type Load struct {
 	Waiting       int     // requests whose prefill hasn't started
 	Running       int     // requests in prefill or decode
-	KVUsage       float64 // prompt tokens of running requests over the cache's size, at most 1
+	KVUsage       float64 // the share of the cache that running requests pin
 	CachedBlocks  int
 	QueriedTokens int64 // prompt tokens looked up so far
 	HitTokens     int64
@@ -118,8 +124,8 @@ type Engine struct {
 	step       int64 // steps completed
 	arrivals   int64
 
-	runningTokens, decodingTokens int
-	queried, hits                 int64
+	decodingTokens int
+	queried, hits  int64
 }
 
 // New returns an idle engine with an empty cache.
@@ -186,7 +192,7 @@ func (e *Engine) Cancel(now time.Duration, r *Request) {
 		e.waiting = slices.DeleteFunc(e.waiting, is)
 	case prefilling:
 		e.prefilling = slices.DeleteFunc(e.prefilling, is)
-		e.runningTokens -= r.PromptTokens
+		e.release(r)
 		if !e.cfg.Chunked {
 			e.busyUntil = Never
 		}
@@ -202,6 +208,9 @@ func (e *Engine) Cancel(now time.Duration, r *Request) {
 func (e *Engine) ClearCache(now time.Duration) {
 	e.Advance(now)
 	e.cache = newCache(e.cache.capacity)
+	for _, r := range slices.Concat(e.prefilling, e.decoding) {
+		r.hold = hold{}
+	}
 	e.cfg.OnEvent(Event{Kind: Cleared, At: e.now})
 }
 
@@ -213,7 +222,7 @@ func (e *Engine) Load() Load {
 	return Load{
 		Waiting:       len(e.waiting),
 		Running:       len(e.prefilling) + len(e.decoding),
-		KVUsage:       min(1, float64(e.runningTokens)/float64(e.cfg.CacheTokens)),
+		KVUsage:       float64(e.cache.pinned) / float64(max(e.cache.capacity, 1)),
 		CachedBlocks:  len(e.cache.slots),
 		QueriedTokens: e.queried,
 		HitTokens:     e.hits,
@@ -230,21 +239,22 @@ func (e *Engine) schedule() {
 	}
 }
 
-// admit starts the first waiting request. As in vLLM, its blocks enter the cache when it is scheduled.
+// admit starts the first waiting request. As in vLLM, its blocks enter the cache when it is scheduled,
+// and are pinned until it ends.
 func (e *Engine) admit() *Request {
 	r := e.waiting[0]
 	e.waiting[0] = nil
 	e.waiting = e.waiting[1:]
 
-	hit, kept, evicted := e.cache.store(r.Blocks)
-	r.state, r.StartedAt = prefilling, e.now
+	held, hit, evicted := e.cache.pin(r.Blocks, e.unnamedBlocks(r))
+	kept := len(held.slots)
+	r.state, r.StartedAt, r.hold = prefilling, e.now, held
 	r.CachedTokens = min(hit*e.cfg.BlockTokens, r.PromptTokens)
 	r.remaining = r.PromptTokens - r.CachedTokens
 	if r.Prefilled {
 		r.remaining = 0
 	}
 	e.prefilling = append(e.prefilling, r)
-	e.runningTokens += r.PromptTokens
 	e.queried += int64(r.PromptTokens)
 	e.hits += int64(r.CachedTokens)
 
@@ -255,6 +265,17 @@ func (e *Engine) admit() *Request {
 		e.cfg.OnEvent(Event{Kind: Stored, At: e.now, Request: r, Blocks: r.Blocks[hit:kept], Offset: hit})
 	}
 	return r
+}
+
+// unnamedBlocks counts the full blocks that a request fills beyond its Blocks. The last token has no KV.
+func (e *Engine) unnamedBlocks(r *Request) int {
+	tokens := r.PromptTokens + min(max(r.OutputTokens-1, 0), maxOutputTokens)
+	return max(tokens/e.cfg.BlockTokens-len(r.Blocks), 0)
+}
+
+func (e *Engine) release(r *Request) {
+	e.cache.unpin(r.hold)
+	r.hold = hold{}
 }
 
 func (e *Engine) prefillTime(tokens int) time.Duration {
@@ -311,7 +332,7 @@ func (e *Engine) continueDecoding(r *Request, perToken int64) {
 func (e *Engine) stopDecoding(r *Request) {
 	heap.Remove(&e.decoding, r.slot)
 	e.decodingTokens -= r.PromptTokens
-	e.runningTokens -= r.PromptTokens
+	e.release(r)
 }
 
 // dueHeap orders decoding requests by their next event.

@@ -59,6 +59,25 @@ func TestEvictionTakesTheOldestTail(t *testing.T) {
 	}
 }
 
+func TestRunningRequestsArePinnedAndAgeFromTheirEnd(t *testing.T) {
+	for _, chunked := range []bool{false, true} {
+		e := New(Config{BlockTokens: 100, CacheTokens: 1000, Chunked: chunked})
+		long := request(1, 3, 101) // its output takes a fourth block
+		e.Submit(0, long)
+		e.Submit(100*ms, request(2, 6, 1))
+		e.Submit(500*ms, request(3, 6, 1))
+		e.Advance(time.Second)
+		if got, other := e.Match(long.Blocks), e.Match(request(2, 6, 1).Blocks); got != 3 || other != 0 || e.Load().KVUsage != 0.4 {
+			t.Errorf("chunked %v: the running request keeps %d blocks and a later one %d, with %+v", chunked, got, other, e.Load())
+		}
+		// It began first and ended last, so it outlasts the others, and its output goes before its prompt.
+		e.Submit(time.Minute, request(4, 8, 1))
+		if got, other := e.Match(long.Blocks), e.Match(request(3, 6, 1).Blocks); got != 2 || other != 0 {
+			t.Errorf("chunked %v: the last to end keeps %d blocks and the other %d, want 2 and 0", chunked, got, other)
+		}
+	}
+}
+
 func TestChunkedPrefillSlowsDecode(t *testing.T) {
 	e := New(Config{BlockTokens: 100, Chunked: true, ChunkTokens: 1000, DecodeStep: 8 * ms,
 		StepPerRequest: ms, StepPerMillionTokens: time.Second})
