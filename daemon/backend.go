@@ -77,6 +77,10 @@ func (b backend) Status() api.Status {
 		Drained: append([]string{}, slices.Sorted(maps.Keys(b.currentSources().Drained()))...), Removed: b.store.Load().Removed,
 		Discovery: []api.Source{},
 	}
+	for _, shortage := range b.scheduler.CacheShortages() {
+		status.CacheWaiting += shortage.Waiting
+		status.CacheMissingTokens += shortage.MissingTokens
+	}
 	if err := b.Ready(); err != nil {
 		status.Ready, status.Reason = false, err.Error()
 	}

@@ -59,7 +59,7 @@ func (m *prefillModel) lead(rate float64) float64 {
 // wake arranges a pass over the waiting room. It takes no lock, and calls made before that pass
 // begins share it.
 func (s *Scheduler) wake() {
-	if s.Queued() > 0 && s.room.woken.CompareAndSwap(false, true) {
+	if s.room.length.Load() > 0 && s.room.woken.CompareAndSwap(false, true) {
 		s.clock.AfterFunc(0, s.dispatch)
 	}
 }
@@ -220,7 +220,7 @@ func (n *planner) count(p *plan, by int) {
 // visit is a waiter's turn in the pass.
 func (n *planner) visit(w *waiter) result {
 	p := w.pick
-	mayYield := p.mayHold() && w.yields < yieldsPerEndpoint*len(p.usable) && n.now-p.arrived < p.settings.QueueTimeout/2
+	mayYield := p.mayHold() && w.yields < yieldsPerEndpoint*len(p.usable) && n.now-p.arrived-p.cacheWait < p.settings.QueueTimeout/2
 	if n.now >= w.quote.expires {
 		return n.offer(w, mayYield)
 	}
@@ -251,7 +251,7 @@ func (n *planner) checkQuote(w *waiter, mayYield bool) result {
 			continue
 		case p.req.MayTrial && e.health.Status() == health.TrialDue:
 			return placed
-		case !c.usable:
+		case !c.usable || c.ruledOut:
 			continue
 		case q.choice != nil && e.failed.Load() != c.failed:
 			continue // a new failure makes it look idle, but no cheaper

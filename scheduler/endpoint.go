@@ -64,6 +64,7 @@ type Endpoint struct {
 	// Written under the waiting room's mutex.
 	waiters    atomic.Int32 // waiting requests that have it as a candidate
 	heldTokens atomic.Int64 // its even share of their uncached tokens
+	promised   atomic.Int64 // tokens of cache room granted to requests that have yet to start
 	scheduler  atomic.Pointer[Scheduler]
 	plan       plan
 	positions  *candidateIndex // the last one whose list began with this endpoint

@@ -2,6 +2,7 @@ package scheduler
 
 import (
 	"fmt"
+	"slices"
 	"time"
 
 	"warmpath/guards/health"
@@ -9,21 +10,23 @@ import (
 
 // An Explanation is what the scheduler would do with a request now, and why.
 type Explanation struct {
-	Policy       Policy      `json:"policy"`
-	PromptTokens int         `json:"prompt_tokens"`
-	Choice       string      `json:"choice"` // the winner's id; empty when none has room
-	Index        int         `json:"-"`      // of the winner in Candidates, or -1
-	Affinity     string      `json:"affinity"`
-	Reason       string      `json:"reason"`
-	Waits        bool        `json:"waits"`      // it would queue first, and the choice could then change
-	Candidates   []Candidate `json:"candidates"` // in the order of Request.Candidates
+	Policy       Policy `json:"policy"`
+	PromptTokens int    `json:"prompt_tokens"`
+	Choice       string `json:"choice"` // the winner's id; empty when none has room
+	Index        int    `json:"-"`      // of the winner in Candidates, or -1
+	Affinity     string `json:"affinity"`
+	Reason       string `json:"reason"`
+	Waits        bool   `json:"waits"` // it would queue first, and the choice could then change
+	// CacheShortage is set while requests for this model and pool are waiting for room in a cache.
+	CacheShortage *CacheShortage `json:"cache_shortage,omitempty"`
+	Candidates    []Candidate    `json:"candidates"` // in the order of Request.Candidates
 }
 
 // A Candidate is one endpoint's standing in an Explanation.
 type Candidate struct {
 	Endpoint            string  `json:"endpoint"`
 	Chosen              bool    `json:"chosen"`
-	Unavailable         string  `json:"unavailable,omitempty"` // "closed", "full", or the health that rules it out
+	Unavailable         string  `json:"unavailable,omitempty"` // "closed", "full", "cache", or the health that rules it out
 	MatchedTokens       int     `json:"matched_tokens"`
 	MatchedBy           string  `json:"matched_by"` // "text" or "tokens"
 	Home                bool    `json:"home"`       // the conversation or session hashes to it
@@ -41,7 +44,12 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 	p := s.newPick(req)
 	defer p.free()
 	now := p.arrived
+	p.patience = s.patience.Find(p.shedKey())
 	result := p.choose(now, false)
+	if result == noCacheRoom && p.workload.waiting.Load() == 0 {
+		p.granted = p.findRoom(now, p.promptTokens-p.bestTokens)
+		result = p.choose(now, false)
+	}
 	if result == noneUsable {
 		p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate}
 	}
@@ -52,7 +60,13 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 	for i := range x.Candidates {
 		x.Candidates[i] = p.describe(&p.candidates[i], now)
 	}
+	if p.workload != nil && p.workload.waiting.Load() > 0 {
+		x.CacheShortage = new(p.workload.shortage())
+	}
 	switch result {
+	case noCacheRoom:
+		x.Waits = true
+		x.Reason = fmt.Sprintf("it would push live conversations out of the cache, so it waits up to %v for room", p.maxCacheWait(now).Round(time.Second))
 	case noneUsable:
 		x.Reason = ErrNoEndpoint.Error()
 	case allFull:
@@ -96,6 +110,8 @@ func (p *pick) describe(c *candidate, now time.Duration) Candidate {
 		d.Unavailable = c.status.String()
 	case !e.gauge.Admits(c.load) && !p.req.Unlimited:
 		d.Unavailable = "full"
+	case c.ruledOut:
+		d.Unavailable = "cache"
 	}
 	return d
 }
@@ -110,6 +126,8 @@ func (x *Explanation) reason(byLoad bool) string {
 		}
 	}
 	switch {
+	case second == nil && slices.ContainsFunc(x.Candidates, func(c Candidate) bool { return c.Unavailable == "cache" }):
+		return "caches are short of room, and elsewhere it would push out more of the live conversations"
 	case second == nil:
 		return "it is the only endpoint with room"
 	case second.Costs.Balance >= SlowStartSeconds && winner.Costs.Balance < SlowStartSeconds:

@@ -97,16 +97,26 @@ type prefillStart struct {
 	aheadFor    time.Duration // how long the engine had been working on them
 }
 
-// wasted puts the engine's recent time down to a prefill that was abandoned. Otherwise it would count as
+// credit puts the engine's recent time down to a prefill that gives no sample. Otherwise it would count as
 // progress on those behind, and an engine whose clients all leave would seem to have no backlog.
-func (m *prefillModel) wasted(now time.Duration, tokens int) {
+func (m *prefillModel) credit(now time.Duration, tokens int) {
 	if rate, since := m.rate(now), m.since.Load(); rate > 0 {
 		m.since.CompareAndSwap(since, min(since+int64(duration(float64(tokens)/rate)), int64(now)))
 	}
 }
 
-// finished learns from a first token that ended a prefill of the given size.
-func (m *prefillModel) finished(now time.Duration, tokens int, start prefillStart) {
+// finished learns from a first token that ended a prefill of the given size, and left queuedTokens.
+func (m *prefillModel) finished(now time.Duration, tokens, queuedTokens int, start prefillStart) {
+	if tokens < minSampleTokens && start.aheadTokens > 0 && queuedTokens >= minSampleTokens {
+		// It may have shared a step with a long prompt whose first token is yet to be reported. The time is that one's.
+		m.credit(now, tokens)
+	} else {
+		m.sample(now, tokens, start)
+	}
+	m.voteSerial(now, tokens, start)
+}
+
+func (m *prefillModel) sample(now time.Duration, tokens int, start prefillStart) {
 	began := max(time.Duration(m.since.Swap(int64(now))), start.at)
 	if tokens >= minSampleTokens && time.Duration(m.silentUntil.Load()) <= began {
 		if now-time.Duration(m.sampledAt.Swap(int64(now))) > rateLifetime {
@@ -117,7 +127,9 @@ func (m *prefillModel) finished(now time.Duration, tokens int, start prefillStar
 			m.alone.add(tokens, now-start.at)
 		}
 	}
+}
 
+func (m *prefillModel) voteSerial(now time.Duration, tokens int, start prefillStart) {
 	// Behind three typical prompts, a request on a serial engine waits for about that long.
 	typicalTokens, typicalSeconds := m.alone.get()
 	if typicalTokens == 0 || float64(start.aheadTokens)/typicalTokens-seconds(start.aheadFor)/typicalSeconds < 3 {
@@ -135,14 +147,18 @@ func (m *prefillModel) finished(now time.Duration, tokens int, start prefillStar
 type cacheModel struct {
 	declared  atomic.Int64 // written by SetCacheTokens
 	confirmed atomic.Bool  // the engine has reported a hit, so its zeroes mean something
+	missed    atomic.Bool  // it has lost a prompt that was thought cached
 }
+
+// sized reports whether the index's capacity is more than a default.
+func (m *cacheModel) sized() bool { return m.declared.Load() > 0 || m.missed.Load() }
 
 // learn takes the number of a prompt's tokens that the engine had cached, in the index's units.
 func (m *cacheModel) learn(index *prefix.TextIndex, reuse prefix.Reuse, cachedTokens int) {
 	if cachedTokens > 0 && !m.confirmed.Load() {
 		m.confirmed.Store(true)
 	}
-	if reuse.ToTokens-reuse.FromTokens < minSampleTokens || !m.confirmed.Load() {
+	if reuse.ToTokens-reuse.FromTokens < prefix.MinReuseTokens || !m.confirmed.Load() {
 		return
 	}
 	capacity, declared := index.Capacity(), int(m.declared.Load())
@@ -157,6 +173,7 @@ func (m *cacheModel) learn(index *prefix.TextIndex, reuse prefix.Reuse, cachedTo
 	case hit && reuse.DepthTokens > capacity:
 		index.SetCapacity(min(capacity+min(reuse.DepthTokens-capacity, capacity/2)/4, max(most, capacity)))
 	case !hit && reuse.DepthTokens < capacity:
+		m.missed.Store(true)
 		index.SetCapacity(max(capacity-min(capacity-reuse.DepthTokens, capacity/2)/8, min(least, capacity)))
 	}
 }

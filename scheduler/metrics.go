@@ -11,7 +11,7 @@ import (
 )
 
 type schedulerMetrics struct {
-	scheduling, queueing *histogram
+	scheduling, queueing, cacheWait *histogram
 
 	decisions                       [len(affinityNames)]*metrics.Counter
 	prompt, best, predicted         *metrics.Counter
@@ -29,6 +29,8 @@ func newSchedulerMetrics(set *metrics.Set, s *Scheduler) *schedulerMetrics {
 			2*us, 5*us, 10*us, 20*us, 50*us, 100*us, 250*us, ms, 10*ms),
 		queueing: newHistogram(set, "warmpath_queue_duration_seconds",
 			ms, 10*ms, 50*ms, 100*ms, 250*ms, 500*ms, 1000*ms, 2500*ms, 5000*ms, 10000*ms, 30000*ms, time.Minute),
+		cacheWait: newHistogram(set, "warmpath_cache_wait_duration_seconds",
+			100*ms, time.Second, 5*time.Second, 15*time.Second, 30*time.Second, time.Minute, 2*time.Minute, 5*time.Minute),
 		prompt:          set.NewCounter("warmpath_prompt_tokens_total"),
 		best:            set.NewCounter("warmpath_cache_best_tokens_total"),
 		predicted:       set.NewCounter("warmpath_cache_predicted_tokens_total"),
@@ -43,6 +45,13 @@ func newSchedulerMetrics(set *metrics.Set, s *Scheduler) *schedulerMetrics {
 		m.decisions[affinity] = set.NewCounter(fmt.Sprintf("warmpath_placements_total{affinity=%q}", name))
 	}
 	set.NewGauge("warmpath_queue_requests", func() float64 { return float64(s.Queued()) })
+	set.NewGauge("warmpath_cache_wait_requests", func() float64 { return float64(s.room.inCacheLines.Load()) })
+	set.NewGauge("warmpath_cache_missing_tokens", func() (tokens float64) {
+		for _, shortage := range s.CacheShortages() {
+			tokens += float64(shortage.MissingTokens)
+		}
+		return tokens
+	})
 	return m
 }
 

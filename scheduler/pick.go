@@ -15,6 +15,7 @@ import (
 const (
 	bytesPerToken   = 4
 	maxPromptTokens = 1 << 28
+	maxOutputTokens = 1 << 18
 )
 
 // A pick is the working state of one request's placement. It is pooled.
@@ -27,6 +28,11 @@ type pick struct {
 	pool         *pool               // nil if the request counts against none
 	patience     *admission.Patience // nil if no client of its shedKey has given up
 	key          uint64              // names the session or the conversation
+
+	workload      *workload     // nil if working-set admission has no say
+	granted       *candidate    // where it has been promised room
+	cacheWait     time.Duration // spent waiting for that
+	pastCacheLine bool          // it has waited for room already, or has joined the main queue without
 
 	tokenChain prefix.TokenChain // empty until an endpoint with KV events needs it
 	candidates []candidate       // parallel to req.Candidates
@@ -51,6 +57,9 @@ func (s *Scheduler) newPick(req *Request) *pick {
 	if p.prefills() {
 		p.pool = s.pools.find(req.Pool)
 	}
+	if p.byPrefix() && p.promptTokens >= minWorkingSetTokens && p.settings.MaxCacheWait > 0 {
+		p.workload = s.workloads.find(p.shedKey())
+	}
 	switch {
 	case req.SessionKey != "" && !req.Unlimited:
 		p.key = xxh3.HashString(req.SessionKey)
@@ -72,6 +81,7 @@ func (s *Scheduler) newPick(req *Request) *pick {
 
 func (p *pick) free() {
 	p.req, p.pool, p.patience = Request{}, nil, nil
+	p.workload, p.granted, p.cacheWait, p.pastCacheLine = nil, nil, 0, false
 	p.scheduler.picks.Put(p)
 }
 
@@ -97,12 +107,13 @@ const (
 type result int
 
 const (
-	placed     result = iota
-	deferred          // the chosen endpoint has a backlog, or others wait for it
-	cacheFull         // the endpoint that holds its prompt is at its limit, and it may yield
-	allFull           // the pool or every usable endpoint is at its limit
-	noneUsable        // health rules out every candidate
-	tooLate           // its client would leave before any endpoint got to it
+	placed      result = iota
+	deferred           // the chosen endpoint has a backlog, or others wait for it
+	cacheFull          // the endpoint that holds its prompt is at its limit, and it may yield
+	noCacheRoom        // it would push live conversations out of a cache
+	allFull            // the pool or every usable endpoint is at its limit
+	noneUsable         // health rules out every candidate
+	tooLate            // its client would leave before any endpoint got to it
 )
 
 // place chooses an endpoint and reserves it, unless the request has to wait. Past the arriving stage
@@ -201,11 +212,14 @@ func (p *pick) choose(now time.Duration, planned bool) result {
 		p.chosen = p.trial
 		return placed
 	}
+	if p.keepWorkingSet(now) && !p.pastCacheLine {
+		return noCacheRoom
+	}
 	var chosen *candidate
 	var lowest float64
 	var lowestTie uint64
 	for _, c := range p.usable {
-		if !c.endpoint.gauge.Admits(c.load) && !p.req.Unlimited {
+		if c.ruledOut || !c.endpoint.gauge.Admits(c.load) && !p.req.Unlimited {
 			continue
 		}
 		var cost Cost
@@ -259,9 +273,10 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 	}
 	t.Endpoint, t.Index, t.Affinity, t.Trial = e, c.index, p.affinity(), trial
 	t.PredictedTokens, t.BestTokens, t.Queued = c.tokens, p.bestTokens, now-p.arrived
+	t.CacheWait = p.cacheWait
 	t.placement = placement{
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), unlimited: p.req.Unlimited,
-		candidates: len(p.usable), expectedStay: p.stay,
+		candidates: len(p.usable), expectedStay: p.stay, workload: p.workload,
 	}
 	if p.req.Unlimited {
 		return true

@@ -5,7 +5,8 @@
 // is read (survey.go, failure.go), each is given a cost in seconds (cost.go), and the cheapest is reserved
 // by a compare-and-swap against the load that was costed (pick.go). That path allocates nothing, and locks
 // only to claim a trial or to add a pool. A request that cannot or should not start yet waits in one queue
-// (wait.go, dispatch.go), unless it is refused (shed.go). Its Ticket then reports what happened, from
+// (wait.go, dispatch.go), unless it is refused (shed.go). When conversations outgrow the caches, an uncached
+// prompt first waits for room in one (workingset.go, cachewait.go). Its Ticket then reports what happened, from
 // which the endpoint learns its engine's speed and cache size (learn.go).
 package scheduler
 
@@ -66,6 +67,7 @@ func RetryAfter(err error) time.Duration {
 // The values that zero Options stand for.
 const (
 	DefaultMaxHold      = 30 * time.Second
+	DefaultMaxCacheWait = 5 * time.Minute
 	DefaultQueueSize    = 1024
 	DefaultQueueTimeout = 30 * time.Second
 )
@@ -76,6 +78,9 @@ type Options struct {
 	// MaxHold is the longest that a request is held for an engine's prefill backlog to clear.
 	// Negative turns late binding off.
 	MaxHold time.Duration
+	// MaxCacheWait is the longest that a request waits for room in a cache. Zero is MaxHold if that is
+	// set, and negative turns working-set admission off.
+	MaxCacheWait time.Duration
 	// Balancers is how many balancers share the endpoints. Zero infers from scraped load whether
 	// there are others.
 	Balancers int
@@ -153,6 +158,8 @@ type Scheduler struct {
 	patience admission.PatienceTable
 
 	firstTurns firstTurns
+	workloads  workloadTable
+	returns    prefix.Returns
 }
 
 // New returns a Scheduler.
@@ -169,6 +176,7 @@ func New(opts Options) *Scheduler {
 // keep their deadlines.
 func (s *Scheduler) Configure(opts Options) {
 	opts.Policy = cmp.Or(opts.Policy, PolicyPrefix)
+	opts.MaxCacheWait = max(cmp.Or(opts.MaxCacheWait, opts.MaxHold, DefaultMaxCacheWait), 0)
 	opts.MaxHold = max(cmp.Or(opts.MaxHold, DefaultMaxHold), 0)
 	opts.QueueSize = max(cmp.Or(opts.QueueSize, DefaultQueueSize), 0)
 	opts.QueueTimeout = cmp.Or(max(opts.QueueTimeout, 0), DefaultQueueTimeout)
@@ -189,7 +197,7 @@ func (s *Scheduler) Configure(opts Options) {
 }
 
 // Queued is the number of requests that are waiting.
-func (s *Scheduler) Queued() int { return int(s.room.length.Load()) }
+func (s *Scheduler) Queued() int { return int(s.room.length.Load() + s.room.inCacheLines.Load()) }
 
 // Acquire chooses one of the request's candidates and reserves it in t, waiting first if it must.
 // On success the caller must Release, Fail or Abandon t; on an error t holds nothing. A released ticket can be reused.
@@ -260,5 +268,6 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 		p.free()
 		return nil, ErrNoRoom
 	}
+	p.pastCacheLine = result != noCacheRoom
 	return p, nil
 }

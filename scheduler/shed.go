@@ -103,7 +103,7 @@ func (s *Scheduler) trim(newcomer *waiter, now time.Duration) {
 		if p.patience == nil {
 			p.patience = s.patience.Find(p.shedKey())
 		}
-		if limit := p.maxWait(now); limit > 0 && now-p.arrived > 2*limit {
+		if limit := p.maxWait(now); limit > 0 && now-p.arrived-p.cacheWait > 2*limit {
 			s.finish(entry.Value, p.shed(now), now)
 		}
 	}

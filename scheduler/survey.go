@@ -43,6 +43,11 @@ type candidate struct {
 	usable          bool
 	learnt          bool // secondsPerToken is its own
 	crowded         bool
+
+	// Set by working-set admission.
+	cacheRoom int  // tokens
+	cacheIdle bool // nothing is protected
+	ruledOut  bool
 }
 
 func (c *candidate) readLoad(now time.Duration) {
@@ -87,7 +92,7 @@ func (p *pick) read(now time.Duration, planned bool) {
 	for _, c := range p.usable {
 		e := c.endpoint
 		c.readLoad(now)
-		c.crowded = false
+		c.crowded, c.ruledOut = false, false
 		if f := e.failed.Load(); f != nil || c.failed != nil {
 			c.failed, c.penalty, failures = f, penalty{}, true
 		}

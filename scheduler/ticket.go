@@ -34,6 +34,7 @@ type Ticket struct {
 	PredictedTokens int           // believed cached on Endpoint
 	BestTokens      int           // believed cached on the warmest candidate
 	Queued          time.Duration // spent waiting, also when Acquire returned an error
+	CacheWait       time.Duration // the part of Queued that was for room in a cache
 	// Trial is set when the request has claimed its endpoint's trial. The caller must end it.
 	Trial bool
 
@@ -41,6 +42,7 @@ type Ticket struct {
 	poolLease    guards.Lease
 	usageClosed  atomic.Bool // Usage has been called, or the attempt failed
 	firstTokenAt atomic.Int64
+	outputTokens atomic.Int32
 	placement
 }
 
@@ -60,6 +62,7 @@ type placement struct {
 	prefillTime  time.Duration // estimated
 	silentUntil  time.Duration // when the prefill of a non-streamed request should end
 	opening      bool          // it was counted as a new conversation
+	workload     *workload
 	reuse        prefix.Reuse
 	undo         *prefix.Undo // pooled; it goes back when the ticket ends
 	version      uint32       // of the text index, once it held the prompt
@@ -75,7 +78,8 @@ func (t *Ticket) FirstToken() {
 	t.firstTokenAt.CompareAndSwap(0, int64(now))
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
 		t.noteServed()
-		e.prefill.finished(now, tokens, t.start)
+		t.noteAnswered(now)
+		e.prefill.finished(now, tokens, e.gauge.Load().PrefillTokens(), t.start)
 		e.signal(changedLoad)
 	}
 }
@@ -91,6 +95,11 @@ func (t *Ticket) Usage(promptTokens, cachedTokens int) {
 	e := t.Endpoint
 	t.scheduler.metrics.confirmed(e, promptTokens, cachedTokens)
 	e.cache.learn(e.text, t.reuse, cachedTokens*t.promptTokens/promptTokens)
+}
+
+// Output reports how many tokens the engine generated, which take room in its cache. Call it before Release.
+func (t *Ticket) Output(tokens int) {
+	t.outputTokens.Store(int32(min(max(tokens, 0), maxOutputTokens)))
 }
 
 // An ending is how an attempt ended.
@@ -131,6 +140,12 @@ func (t *Ticket) end(how ending) {
 	switch how {
 	case served:
 		t.noteServed()
+		if t.start.tokens == 0 {
+			t.noteAnswered(now) // it was not streamed
+		}
+		if t.workload != nil {
+			t.workload.answered(t.scheduler.returns.Answered(t.undo.Chain(), t.start.at-t.Queued, now))
+		}
 		t.learn(now)
 	case abandoned:
 		t.learn(now)
@@ -158,8 +173,19 @@ func (t *Ticket) learn(now time.Duration) {
 		stay = mean + (stay-mean)/meanSamples
 	}
 	e.stay.Store(stay)
-	if t.undo != nil && e.text.Confirm(t.undo) {
+	if t.undo == nil {
+		return
+	}
+	if e.text.Confirm(t.undo) {
 		e.version.Add(1)
+	}
+	e.text.End(t.undo, int(t.outputTokens.Load()), now)
+}
+
+// noteAnswered records how long the client was willing to wait.
+func (t *Ticket) noteAnswered(now time.Duration) {
+	if waited := now - t.start.at + t.Queued; waited > admission.MinWait {
+		t.scheduler.patience.Find(t.shedKey).Answered(waited)
 	}
 }
 
@@ -203,7 +229,7 @@ func (t *Ticket) countAbandoned(now time.Duration) {
 		return
 	}
 	if first == 0 {
-		t.Endpoint.prefill.wasted(now, t.start.tokens)
+		t.Endpoint.prefill.credit(now, t.start.tokens)
 	}
 	// A client that has mostly been reading has seen enough, which says nothing of load.
 	if first == 0 || first-arrived > now-first {

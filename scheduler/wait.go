@@ -20,6 +20,8 @@ const (
 	// within these bounds.
 	minCheckPeriod = 10 * time.Millisecond
 	maxCheckPeriod = time.Second
+	// headStart lets a short prompt reach the engine before a long one that is released with it.
+	headStart = 5 * time.Millisecond
 )
 
 // A waiter is a request in the waiting room.
@@ -37,9 +39,13 @@ type waiter struct {
 	checkedAt time.Duration
 	stopTimer func() bool
 
-	ticket *Ticket
-	done   func(error)
-	err    error
+	inCacheLine bool  // its Entry is in a cacheLine, and share and checkedAt are its uncached tokens and its arrival there
+	promised    int64 // tokens of room on the candidate that it was granted
+
+	ticket  *Ticket
+	done    func(error)
+	err     error
+	follows bool // it is told headStart after the others
 }
 
 // candidate returns nil for an endpoint that the request can't use.
@@ -76,8 +82,9 @@ func indexCandidates(endpoints []*Endpoint) *candidateIndex {
 // No wake-up is lost: a waiter is counted on its endpoints and its pool before they are read, and
 // whatever frees one does so before it reads that count.
 type waitingRoom struct {
-	length atomic.Int64 // of queue; written under mu
-	woken  atomic.Bool  // a pass is on its way; set by wake and cleared by dispatch
+	length       atomic.Int64 // of queue; written under mu
+	inCacheLines atomic.Int64 // written under mu
+	woken        atomic.Bool  // a pass is on its way; set by wake and cleared by dispatch
 
 	mu        sync.Mutex
 	queue     admission.Queue[*waiter]
@@ -92,13 +99,23 @@ type waitingRoom struct {
 
 // enqueue adds a request to the waiting room, which it may leave at once.
 func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
-	r := &s.room
-	r.mu.Lock()
+	s.room.mu.Lock()
 	defer s.unlockRoom()
 	now := s.clock.Now()
 	p.settings = s.settings.Load()
-	w := newWaiter(p, now)
-	w.ticket, w.done = t, done
+	w := &waiter{pick: p, ticket: t, done: done}
+	if p.pastCacheLine {
+		s.joinQueue(w, now)
+	} else {
+		s.joinCacheLine(w, now)
+	}
+	return w
+}
+
+// joinQueue adds a request to the main queue, and refuses what that leaves no room for.
+func (s *Scheduler) joinQueue(w *waiter, now time.Duration) {
+	r, p := &s.room, w.pick
+	w.takePlace(now)
 	s.add(w)
 
 	s.pass(now, w)
@@ -119,15 +136,14 @@ func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	if w.Queued() {
 		s.armCheck(w, now)
 	}
-	return w
 }
 
-// newWaiter gives a request its deadlines and its place in the order.
-func newWaiter(p *pick, now time.Duration) *waiter {
-	w := &waiter{
-		pick: p, stage: waiting, share: int64((p.promptTokens-p.bestTokens)/len(p.usable) + 1),
-		holdUntil: p.arrived + p.settings.MaxHold, deadline: p.arrived + p.settings.QueueTimeout, checkedAt: p.arrived,
-	}
+// takePlace gives a request its deadlines and its place in the order.
+func (w *waiter) takePlace(now time.Duration) {
+	p := w.pick
+	since := p.arrived + p.cacheWait
+	w.stage, w.share = waiting, int64((p.promptTokens-p.bestTokens)/len(p.usable)+1)
+	w.holdUntil, w.deadline, w.checkedAt = since+p.settings.MaxHold, since+p.settings.QueueTimeout, since
 	w.Value, w.Priority, w.Rank = w, p.req.Priority, p.arrived
 	w.Flow = admission.Flow{Tenant: p.req.Tenant, Pool: p.req.Pool, Model: p.req.Model}
 	if p.mayHold() {
@@ -136,7 +152,6 @@ func newWaiter(p *pick, now time.Duration) *waiter {
 	if p.patience.NewestFirst(now) {
 		w.Rank -= 2 * p.arrived
 	}
-	return w
 }
 
 // add counts a waiter in. finish undoes it.
@@ -191,6 +206,9 @@ func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
 		}
 	}
 	r.wanted = slices.DeleteFunc(r.wanted, func(e *Endpoint) bool { return e.waiters.Load() == 0 })
+	if w.promised > 0 {
+		p.granted.endpoint.promised.Add(-w.promised)
+	}
 	w.err = err
 	r.finished = append(r.finished, w)
 }
@@ -200,10 +218,23 @@ func (s *Scheduler) unlockRoom() {
 	finished := s.room.finished
 	s.room.finished = nil
 	s.room.mu.Unlock()
+	// A ticket belongs to its caller once that is told, so all are read first.
+	for i, w := range finished {
+		w.follows = w.err == nil && w.ticket.start.tokens >= minHoldTokens && slices.ContainsFunc(finished[:i], w.outweighs)
+	}
 	for _, w := range finished {
 		w.pick.free()
-		w.done(w.err)
+		if w.follows {
+			s.clock.AfterFunc(headStart, func() { w.done(nil) })
+		} else {
+			w.done(w.err)
+		}
 	}
+}
+
+// outweighs reports whether other has been placed on the same endpoint with a prefill that fits in one step.
+func (w *waiter) outweighs(other *waiter) bool {
+	return other.err == nil && other.ticket.Endpoint == w.ticket.Endpoint && other.ticket.start.tokens < minHoldTokens
 }
 
 func (r *waitingRoom) markOverdue(w *waiter) {
@@ -285,6 +316,10 @@ func (s *Scheduler) leave(w *waiter, cause error) {
 		now := s.clock.Now()
 		s.metrics.abandoned.Inc()
 		s.patience.Abandoned(w.pick.shedKey(), now, now-w.pick.arrived, true)
+		if w.inCacheLine {
+			s.dropFromCacheLine(w, cause, now)
+			return
+		}
 		s.finish(w, cause, now)
 		s.wake()
 	}
@@ -298,6 +333,13 @@ func (s *Scheduler) Recall(wanted func(*Request) bool) {
 	for entry := range s.room.queue.All {
 		if wanted(&entry.Value.pick.req) {
 			s.finish(entry.Value, ErrRecalled, s.clock.Now())
+		}
+	}
+	for _, load := range s.workloads.all() {
+		for entry := range load.line.queue.All {
+			if wanted(&entry.Value.pick.req) {
+				s.dropFromCacheLine(entry.Value, ErrRecalled, s.clock.Now())
+			}
 		}
 	}
 }

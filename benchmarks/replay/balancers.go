@@ -25,7 +25,7 @@ type balancers struct {
 
 func newBalancers(sim *simulation) *balancers {
 	b := &balancers{sim: sim, random: rand.New(rand.NewPCG(5, 6)), partial: map[uint64]bool{}}
-	opts := scheduler.Options{Clock: &sim.clock, MaxHold: sim.run.MaxHold, QueueTimeout: sim.run.QueueTimeout}
+	opts := scheduler.Options{Clock: &sim.clock, MaxHold: sim.run.MaxHold, MaxCacheWait: sim.run.MaxCacheWait, QueueTimeout: sim.run.QueueTimeout}
 	if sim.run.Rule != Warmpath {
 		opts.Policy = scheduler.Policy(sim.run.Rule)
 	}
@@ -84,6 +84,7 @@ func (b *balancers) firstToken(f *flight) {
 
 func (b *balancers) done(f *flight) {
 	f.ticket.Usage(f.PromptTokens, f.CachedTokens)
+	f.ticket.Output(f.OutputTokens)
 	f.ticket.Release()
 }
 

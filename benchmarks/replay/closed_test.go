@@ -44,3 +44,12 @@ func TestClientsThatGiveUpSendTheTurnAgain(t *testing.T) {
 		}
 	}
 }
+
+func TestAgentsBeyondTheCacheStayWarm(t *testing.T) {
+	run := Run{Fleet: Fleet{Engines: 2, CacheTokens: 300_000}, ClosedLoop: 2, Duration: 20 * time.Minute}
+	with := Virtual(agents(t), run)
+	run.MaxCacheWait = -1
+	if without := Virtual(agents(t), run); with.TurnsPerSecond < 1.5*without.TurnsPerSecond || with.TTFTP50 > 2 || without.CacheWaitShare > 0 {
+		t.Errorf("with admission %+v\nwithout %+v", with, without)
+	}
+}

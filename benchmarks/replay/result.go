@@ -25,6 +25,9 @@ type Result struct {
 	TTFTP90 float64 `json:"ttft_p90_seconds"`
 	TTFTP99 float64 `json:"ttft_p99_seconds"`
 	TTFTMax float64 `json:"ttft_max_seconds"`
+	// The share of requests that waited for room in a cache, and their median wait. They are measured only in virtual time.
+	CacheWaitShare float64 `json:"cache_wait_share"`
+	CacheWaitP50   float64 `json:"cache_wait_p50_seconds"`
 	// InterToken is the mean gap between output tokens, over all tokens.
 	InterToken float64 `json:"inter_token_seconds"`
 	// PerEngine counts the requests that each engine served.
@@ -35,7 +38,7 @@ type Result struct {
 }
 
 type tally struct {
-	ttft                                []float64
+	ttft, cacheWaits                    []float64
 	prompt, cached, gaps, overestimated int
 	decoding, failing                   time.Duration
 	perEngine                           []int
@@ -69,6 +72,10 @@ func (t *tally) result(rule string, pace float64, took time.Duration) Result {
 	rank := func(p float64) float64 { return t.ttft[int(math.Ceil(p*float64(len(t.ttft))))-1] }
 	r.TTFTP50, r.TTFTP90, r.TTFTP99 = rank(0.5), rank(0.9), rank(0.99)
 	r.TTFTMax, r.TurnsPerSecond = rank(1), float64(r.Requests)/r.Seconds
+	if n := len(t.cacheWaits); n > 0 {
+		slices.Sort(t.cacheWaits)
+		r.CacheWaitShare, r.CacheWaitP50 = float64(n)/float64(r.Requests), t.cacheWaits[n/2]
+	}
 	r.HitRate = float64(t.cached) / float64(max(t.prompt, 1))
 	r.Overestimate = float64(t.overestimated) / float64(max(t.prompt, 1))
 	r.InterToken = t.decoding.Seconds() / float64(max(t.gaps, 1))

@@ -2,7 +2,6 @@ package replay
 
 import (
 	"bytes"
-	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -107,7 +106,7 @@ func newPopulation(trace *Trace, run Run) (*population, []*client) {
 	for i := range run.size() {
 		cache += float64(run.engine(i).CacheTokens)
 	}
-	count := cmp.Or(run.Clients, int(min(max(math.Round(run.ClosedLoop*cache*float64(len(rests))/prompts), 1), maxClients)))
+	count := int(min(max(math.Round(run.ClosedLoop*cache*float64(len(rests))/prompts), 1), maxClients))
 	window := min(agentStartWindow, run.duration()/warmUpShare)
 	clients := make([]*client, count)
 	for i := range clients {

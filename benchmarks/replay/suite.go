@@ -14,6 +14,7 @@ const ReferenceLimitSeconds = 5
 const (
 	conversationPath = "traces/mooncake-conversation.jsonl"
 	agentPath        = "traces/agent"
+	sessionsPath     = "traces/agent-sessions.jsonl"
 )
 
 // Suite writes the scheduler's published tables as Markdown, and returns the capacities for Plot.
@@ -90,7 +91,25 @@ func Suite(ctx context.Context, w io.Writer, corpus string) ([]Capacity, error) 
 		}
 		compareRules(w, s.trace, s.run)
 	}
-	return capacities, nil
+	return capacities, closedLoopTable(ctx, w, corpus)
+}
+
+func closedLoopTable(ctx context.Context, w io.Writer, corpus string) error {
+	sessions, err := Load(filepath.Join(corpus, sessionsPath))
+	if err != nil {
+		return err
+	}
+	fmt.Fprint(w, "\n| Load | Rule | Turns a second | Hit rate | p50 TTFT | p90 | p99 |\n|---|---|---|---|---|---|---|\n")
+	for _, load := range []float64{0.8, 1.2, 2} {
+		for _, rule := range Rules() {
+			if err := ctx.Err(); err != nil {
+				return err
+			}
+			r := Virtual(sessions, Run{Rule: rule, ClosedLoop: load})
+			fmt.Fprintf(w, "| %g× | %s | %.2f | %s |\n", load, rule, r.TurnsPerSecond, r.cells())
+		}
+	}
+	return nil
 }
 
 func (r Result) cells() string {

@@ -43,7 +43,6 @@ type Run struct {
 
 	// ClosedLoop plays a trace of conversations, with as many live as fill the fleet's cache so many times.
 	ClosedLoop float64
-	Clients    int           // the number of live conversations, in place of what ClosedLoop gives
 	Duration   time.Duration // of a closed loop
 	Seed       uint64        // of its shuffle
 	Patience   time.Duration // how long its clients wait for a first token; zero is for ever
@@ -57,7 +56,7 @@ type Run struct {
 	// The factors by which the declared cache size and the estimates of a prompt's tokens are wrong.
 	CacheError, TokenError float64
 	// As in scheduler.Options.
-	MaxHold, QueueTimeout time.Duration
+	MaxHold, MaxCacheWait, QueueTimeout time.Duration
 }
 
 func (r Run) duration() time.Duration { return cmp.Or(r.Duration, DefaultDuration) }
@@ -203,6 +202,9 @@ func (sim *simulation) report() {
 		if sim.measuring() {
 			sim.tally.add(f.FirstTokenAt-f.arrived, f.DoneAt-f.FirstTokenAt, f.PromptTokens, f.CachedTokens, f.OutputTokens)
 			sim.tally.perEngine[f.engine]++
+			if f.ticket.CacheWait > 0 {
+				sim.tally.cacheWaits = append(sim.tally.cacheWaits, f.ticket.CacheWait.Seconds())
+			}
 			sim.tally.overestimated += max(f.predicted-f.CachedTokens, 0)
 		}
 		f.ended(nil)

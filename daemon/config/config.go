@@ -134,8 +134,9 @@ type Rule struct {
 
 // Scheduler tunes placement.
 type Scheduler struct {
-	MaxHold   time.Duration `yaml:"max_hold"`
-	Balancers int           `yaml:"balancers"`
+	MaxHold      time.Duration `yaml:"max_hold"`
+	MaxCacheWait time.Duration `yaml:"max_cache_wait"`
+	Balancers    int           `yaml:"balancers"`
 }
 
 // Queue bounds the requests that wait for room.

@@ -71,6 +71,7 @@ func TestReferenceHasExactlyTheKeys(t *testing.T) {
 func effective(c *Config) []any {
 	settings, limits := c.RouterSettings().WithDefaults(), c.EdgeLimits().WithDefaults()
 	c.Timeouts, c.Retries, c.Learning, c.Limits = Timeouts{}, Retries{}, Learning{}, Limits{}
+	c.Scheduler.MaxCacheWait = cmp.Or(c.Scheduler.MaxCacheWait, scheduler.DefaultMaxCacheWait)
 	c.Scheduler.MaxHold = cmp.Or(c.Scheduler.MaxHold, scheduler.DefaultMaxHold)
 	c.Queue.Size, c.Queue.Timeout = cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)
 	c.Tokenizer.Budget = cmp.Or(c.Tokenizer.Budget, tokenpool.DefaultBudget)

@@ -84,7 +84,7 @@ func (c *Config) SchedulerOptions() scheduler.Options {
 		}
 	}
 	return scheduler.Options{
-		Policy: scheduler.Policy(c.Policy), MaxHold: c.Scheduler.MaxHold, Balancers: c.Scheduler.Balancers,
+		Policy: scheduler.Policy(c.Policy), MaxHold: c.Scheduler.MaxHold, MaxCacheWait: c.Scheduler.MaxCacheWait, Balancers: c.Scheduler.Balancers,
 		QueueSize: c.Queue.Size, QueueTimeout: c.Queue.Timeout, NeverShed: c.Queue.NeverShed, PoolLimits: limits,
 	}
 }

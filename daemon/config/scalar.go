@@ -19,7 +19,7 @@ type Path string
 // "use the default", which is never what someone who writes 0 means, so elsewhere 0 is refused.
 func zeroValue(schema string) (value int64, allowed bool) {
 	switch schema {
-	case "breaker.slow_start", "scheduler.max_hold", "queue.size":
+	case "breaker.slow_start", "scheduler.max_hold", "scheduler.max_cache_wait", "queue.size":
 		return -1, true
 	case "timeouts.heartbeat", "shutdown_grace", "tokenizer.cpus[]", "aliases.NAME.NAME", "rules[].min_tokens",
 		"endpoints[].max_requests", "endpoint_defaults.max_requests", "pools.NAME.max_requests":

@@ -80,19 +80,12 @@ func TestConversationsStickWithNoHotSpot(t *testing.T) {
 		stream                     bool
 	}{{32, 32 << 10, true}, {32, 8 << 10, false}, {64, 8 << 10, true}, {20, 0, false}} {
 		t.Run(fmt.Sprintf("%+v", c), func(t *testing.T) {
-			// An engine that a busy machine has starved really is slow, and it is right to leave it. That
-			// is allowed one more try, on a fresh fleet.
-			var shares []float64
-			for range 2 {
-				engines, urls := startFleet(t, 4, engine.Options{Timing: engine.Paced(2 * time.Millisecond)})
-				d := daemontest.Start(t, options{Endpoints: urls})
-				share := converse(t, []*daemontest.Daemon{d}, c.conversations, prose(0, c.systemBytes), c.stream)
-				if shares = append(shares, share); share >= 0.95 {
-					wantEven(t, counts(engines, daemontest.ChatPath))
-					return
-				}
+			engines, urls := startFleet(t, 4, engine.Options{Timing: engine.Paced(2 * time.Millisecond)})
+			d := daemontest.Start(t, options{Endpoints: urls})
+			if share := converse(t, []*daemontest.Daemon{d}, c.conversations, prose(0, c.systemBytes), c.stream); share < 0.95 {
+				t.Errorf("%.3f of follow-ups returned to their engine", share)
 			}
-			t.Errorf("these shares of follow-ups returned to their engine: %.3f", shares)
+			wantEven(t, counts(engines, daemontest.ChatPath))
 		})
 	}
 }

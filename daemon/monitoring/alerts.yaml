@@ -86,6 +86,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A successor failed to start on {{ $labels.instance }}. The old process serves on."
+      - alert: WarmpathCacheTooSmall
+        expr: avg_over_time(warmpath_cache_missing_tokens[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Uncached prompts wait for room at {{ $labels.instance }}. The engines need {{ $value | humanize }} more tokens of cache."
       - alert: WarmpathDiscoveryFailing
         expr: warmpath_discovery_failing_sources > 0
         for: 5m

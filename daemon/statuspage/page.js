@@ -67,6 +67,9 @@ function showSummary(status, endpoints) {
     ["Requests", number(sum(endpoints, (e) => e.requests))],
     ["Failed attempts", number(sum(endpoints, (e) => e.failures))],
   ];
+  if (status.cache_waiting > 0) {
+    tiles.push(["Waiting for cache room", number(status.cache_waiting)], ["Cache short by", `${number(status.cache_missing_tokens)} tokens`]);
+  }
   byId("summary").replaceChildren(...tiles.map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value))));
 }
 

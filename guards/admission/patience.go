@@ -28,6 +28,11 @@ const (
 	waitShare       = 0.25
 	patienceSamples = 16
 
+	// Clients have shown their patience once shownAfter have given up, and none has since waited
+	// longer than they did. It is believed until shownFor after the last of them.
+	shownAfter = 3
+	shownFor   = 30 * time.Minute
+
 	// Past maxShedKeys, all keys are forgotten and learnt again.
 	maxShedKeys = 1024
 
@@ -66,6 +71,11 @@ type Patience struct {
 	mean      atomic.Int64 // how long those clients had waited
 	lifoUntil atomic.Int64
 	shedUntil atomic.Int64
+
+	// The clients that have given up since one outwaited them all.
+	gaveUp     atomic.Int32
+	longest    atomic.Int64
+	shownUntil atomic.Int64
 }
 
 // Arrived counts a request.
@@ -99,6 +109,11 @@ func (p *Patience) abandoned(now, waited time.Duration, inQueue bool) {
 	if waited < MinWait {
 		return
 	}
+	if int64(now) >= p.shownUntil.Swap(int64(now+shownFor)) {
+		p.forgetShown()
+	}
+	p.gaveUp.Store(min(p.gaveUp.Load()+1, shownAfter))
+	p.longest.Store(max(p.longest.Load(), int64(waited)))
 	// After a long calm the mean starts afresh.
 	if p.lost.Load() >= shedSamples {
 		mean := time.Duration(p.mean.Load())
@@ -106,6 +121,27 @@ func (p *Patience) abandoned(now, waited time.Duration, inQueue bool) {
 	}
 	p.mean.Store(int64(waited))
 	p.Shed(now)
+}
+
+// Answered counts a client that waited so long for its answer to begin.
+func (p *Patience) Answered(waited time.Duration) {
+	if p != nil && p.gaveUp.Load() > 0 && int64(waited) > p.longest.Load() {
+		p.forgetShown()
+	}
+}
+
+func (p *Patience) forgetShown() {
+	p.gaveUp.Store(0)
+	p.longest.Store(0)
+}
+
+// Shown is the time after which clients have been seen to give up, or zero. A few that cancel early
+// show nothing while others wait for longer.
+func (p *Patience) Shown(now time.Duration) time.Duration {
+	if p == nil || p.gaveUp.Load() < shownAfter || int64(now) >= p.shownUntil.Load() {
+		return 0
+	}
+	return time.Duration(p.longest.Load())
 }
 
 func (p *Patience) shedding(now time.Duration) bool {

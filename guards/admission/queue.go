@@ -150,6 +150,14 @@ func (q *Queue[T]) Ahead(e *Entry[T]) int {
 	return ahead
 }
 
+// First is the entry that All would yield first, or nil.
+func (q *Queue[T]) First() *Entry[T] {
+	for e := range q.All {
+		return e
+	}
+	return nil
+}
+
 // All yields the entries in serving order. The loop may serve or remove entries that it has been given,
 // but must not otherwise change the queue, or call All.
 func (q *Queue[T]) All(yield func(*Entry[T]) bool) {

@@ -19,13 +19,17 @@ type Usage struct {
 	// CachedTokens only has a meaning if CachedKnown is set.
 	CachedTokens int
 	CachedKnown  bool
+	// OutputTokens is 0 until it is seen.
+	OutputTokens int
 
 	carried int
 	carry   [2 * maxUsageBytes]byte
 }
 
 // Reset prepares for another response.
-func (u *Usage) Reset() { u.PromptTokens, u.CachedTokens, u.CachedKnown, u.carried = 0, 0, false, 0 }
+func (u *Usage) Reset() {
+	u.PromptTokens, u.CachedTokens, u.OutputTokens, u.CachedKnown, u.carried = 0, 0, 0, false, 0
+}
 
 // Scan reads the next piece of the body.
 func (u *Usage) Scan(p []byte) {
@@ -89,6 +93,8 @@ func (u *Usage) read(object []byte) {
 		switch key, value := c.key(), c.value(); key {
 		case "prompt_tokens", "input_tokens":
 			prompt, _ = count(value)
+		case "completion_tokens", "output_tokens":
+			u.OutputTokens, _ = count(value)
 		case "prompt_tokens_details", "input_tokens_details":
 			cached, known = count(member(value, "cached_tokens"))
 		case "cache_read_input_tokens":

@@ -45,11 +45,13 @@ type Outcome struct {
 	// PromptTokens and CachedTokens are the engine's usage. CachedOmitted is set if it gave only the first.
 	PromptTokens, CachedTokens int
 	CachedOmitted              bool
+	OutputTokens               int
 }
 
 // SetUsage takes the counts that a response gave.
 func (o *Outcome) SetUsage(u *openai.Usage) {
 	o.PromptTokens, o.CachedTokens, o.CachedOmitted = u.PromptTokens, u.CachedTokens, u.PromptTokens > 0 && !u.CachedKnown
+	o.OutputTokens = u.OutputTokens
 }
 
 // A Lease is one attempt's place on an endpoint. It must not be copied. One goroutine uses it at a
@@ -181,6 +183,7 @@ func (l *Lease) Finish(o Outcome) {
 		if l.member.Role != RoleDecode && !l.route.Is(openai.Cheap|openai.Media) && !o.CachedOmitted {
 			l.ticket.Usage(o.PromptTokens, o.CachedTokens)
 		}
+		l.ticket.Output(o.OutputTokens)
 		release = (*scheduler.Ticket).Release
 	case !l.sent:
 		release = (*scheduler.Ticket).Cancel

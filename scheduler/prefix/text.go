@@ -14,6 +14,12 @@ const (
 	// Evicted blocks are remembered for this many epochs, to show when the cache is larger than thought.
 	epochsKept = 4 * epochsPerCache
 
+	// An open request counts as pinned for this many epochs, which bounds the search for them.
+	pinnedEpochs = epochsPerCache / 2
+	// This fraction of the tokens that an ending request refreshes counts as new, so that an epoch of
+	// follow-ups doesn't hold much of the cache.
+	refreshDivisor = 16
+
 	tokensPerSlot = 16
 )
 
@@ -27,11 +33,13 @@ type TextIndex struct {
 
 	forgotten atomic.Uint32 // counts calls of Forget
 
-	// Record writes the rest, and Forget and Confirm correct them.
+	// Record writes the rest, and End, Forget and Confirm correct them.
 	epoch     atomic.Uint32
-	oldest    atomic.Uint32 // the greatest age, in epochs, that is still cached
-	newTokens atomic.Int64  // added in this epoch
-	lastUsed  [epochsKept]atomic.Int64
+	oldest    atomic.Uint32            // the greatest age, in epochs, that is still cached
+	newTokens atomic.Int64             // added in this epoch
+	lastUsed  [epochsKept]atomic.Int64 // tokens, by the epoch of their last use
+	pinned    [epochsKept]atomic.Int64 // tokens of the open requests that were recorded in each epoch
+	usedAt    [epochsKept]atomic.Int64 // when a request last ended in it
 }
 
 // NewTextIndex returns an empty index for a cache of the given size.
@@ -130,6 +138,9 @@ func (x *TextIndex) Forks(c *Chain, blocks int) int {
 	return int(word & forkMask >> epochBits)
 }
 
+// MinReuseTokens is the least Reuse that is given a depth.
+const MinReuseTokens = 256
+
 // A Reuse describes the least recently used part of a prompt that the index had seen before, evicted
 // or not. Whether the engine still had that part tells whether its cache is larger than DepthTokens.
 type Reuse struct {
@@ -138,9 +149,10 @@ type Reuse struct {
 }
 
 // Record notes that the engine was sent c, a prompt of promptTokens. It fills in undo, which may be nil.
+// Otherwise the prompt is in use until End or Forget is called with it.
 func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 	if undo != nil {
-		*undo = Undo{hashes: undo.hashes[:0], forgotten: x.forgotten.Load()}
+		*undo = Undo{chain: Chain{hashes: undo.chain.hashes[:0], ends: undo.chain.ends[:0]}, forgotten: x.forgotten.Load()}
 	}
 	if c.Len() == 0 {
 		return Reuse{}
@@ -158,7 +170,10 @@ func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 		if end == known {
 			break
 		}
-		reuse = Reuse{c.Tokens(known, promptTokens), c.Tokens(end, promptTokens), x.depth(epoch, runAge)}
+		reuse = Reuse{FromTokens: c.Tokens(known, promptTokens), ToTokens: c.Tokens(end, promptTokens)}
+		if reuse.ToTokens-reuse.FromTokens >= MinReuseTokens {
+			reuse.DepthTokens = x.depth(epoch, runAge)
+		}
 		x.lastUsed[(epoch-runAge)%epochsKept].Add(int64(reuse.FromTokens - reuse.ToTokens))
 		if known = end; runAge <= oldest {
 			cached = end
@@ -180,16 +195,26 @@ func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 
 	newTokens := promptTokens - c.Tokens(cached, promptTokens)
 	if undo != nil {
-		undo.table, undo.hashes, undo.epoch = t, append(undo.hashes, c.hashes...), epoch
+		undo.table, undo.epoch = t, epoch
+		undo.chain = Chain{hashes: append(undo.chain.hashes, c.hashes...), ends: append(undo.chain.ends, c.ends...), bytes: c.bytes}
+		x.pinned[epoch%epochsKept].Add(int64(promptTokens))
 		undo.cached, undo.forked, undo.tokens, undo.newTokens = cached, forked, promptTokens, newTokens
 	}
-	x.lastUsed[epoch%epochsKept].Add(int64(promptTokens))
+	x.add(epoch, promptTokens, newTokens)
+	return reuse
+}
+
+// add counts tokens as used in the epoch, and ends it once enough of them have been new.
+func (x *TextIndex) add(epoch uint32, tokens, newTokens int) {
+	x.lastUsed[epoch%epochsKept].Add(int64(tokens))
 	added := x.newTokens.Add(int64(newTokens))
 	if added >= x.capacity.Load()/epochsPerCache && x.newTokens.CompareAndSwap(added, 0) {
-		x.lastUsed[(x.epoch.Load()+1)%epochsKept].Store(0)
+		next := (x.epoch.Load() + 1) % epochsKept
+		x.lastUsed[next].Store(0)
+		x.pinned[next].Store(0)
+		x.usedAt[next].Store(0)
 		x.evict(x.epoch.Add(1))
 	}
-	return reuse
 }
 
 // refreshRun moves to the present epoch the blocks from start on that were last used together.
@@ -207,24 +232,44 @@ func refreshRun(t *table, c *Chain, start int, epoch uint32) (end int, runAge ui
 	return end, runAge
 }
 
-// depth is the number of distinct tokens used since the middle of the epoch of the given age.
+// usage splits the tokens last used at the given age into those of open requests, and the rest.
+func (x *TextIndex) usage(epoch, age uint32) (pinned, free int64) {
+	i := (epoch - age) % epochsKept
+	used := max(x.lastUsed[i].Load(), 0)
+	pinned = min(max(x.pinned[i].Load(), 0), used)
+	return pinned, used - pinned
+}
+
+// pinnedFrom sums the tokens of the open requests that were recorded at least age epochs ago.
+func (x *TextIndex) pinnedFrom(epoch, age uint32) (tokens int64) {
+	for a := age; a < pinnedEpochs; a++ {
+		pinned, _ := x.usage(epoch, a)
+		tokens += pinned
+	}
+	return tokens
+}
+
+// depth is the number of distinct tokens that are pinned, or used since the middle of the epoch of the given age.
 func (x *TextIndex) depth(epoch, age uint32) int {
 	tokens := max(x.lastUsed[(epoch-age)%epochsKept].Load(), 0) / 2
 	for a := range age {
 		tokens += max(x.lastUsed[(epoch-a)%epochsKept].Load(), 0)
 	}
-	return int(tokens)
+	return int(tokens + x.pinnedFrom(epoch, age+1))
 }
 
-// evict finds the oldest epoch that still mostly fits in the cache.
+// evict finds the oldest epoch that still mostly fits in the cache, beside what is pinned.
 func (x *TextIndex) evict(epoch uint32) {
-	room, a := x.capacity.Load(), uint32(0)
+	room, a := x.capacity.Load()-x.pinnedFrom(epoch, 0), uint32(0)
 	for ; a < epochsKept; a++ {
-		tokens := max(x.lastUsed[(epoch-a)%epochsKept].Load(), 0)
-		if a > 1 && tokens/2 > room {
+		pinned, free := x.usage(epoch, a)
+		if a >= pinnedEpochs {
+			free += pinned
+		}
+		if a > 1 && free/2 > room {
 			break
 		}
-		room -= tokens
+		room -= free
 	}
 	x.oldest.Store(a - 1)
 }

@@ -1,10 +1,10 @@
 package prefix
 
-// An Undo remembers what one Record added to a TextIndex. It keeps a copy of the chain's hashes, in a
+// An Undo remembers what one Record added to a TextIndex. It keeps a copy of the chain, in a
 // buffer that the next Record reuses.
 type Undo struct {
 	table     *table // nil when nothing was recorded
-	hashes    []uint64
+	chain     Chain
 	cached    int  // leading blocks that were cached already
 	forked    bool // Record counted a fork at the last of those
 	tokens    int
@@ -19,10 +19,11 @@ func (x *TextIndex) Forget(u *Undo, keepShared bool) {
 	if u.table == nil {
 		return
 	}
+	x.unpin(u)
 	t := x.table.Load()
-	end := len(u.hashes)
+	end := len(u.chain.hashes)
 	for ; end > u.cached; end-- {
-		slot, word := t.find(u.hashes[end-1])
+		slot, word := t.find(u.chain.hashes[end-1])
 		if keepShared && word&forkMask != 0 {
 			break
 		}
@@ -31,19 +32,19 @@ func (x *TextIndex) Forget(u *Undo, keepShared bool) {
 		}
 	}
 	if u.forked {
-		slot, word := t.find(u.hashes[u.cached-1])
+		slot, word := t.find(u.chain.hashes[u.cached-1])
 		if word&forkMask != 0 {
 			slot.CompareAndSwap(word, word-oneFork)
 		}
 	}
 	x.forgotten.Add(1)
-	if end == len(u.hashes) {
+	if end == len(u.chain.hashes) {
 		return
 	}
 
 	// The tokens no longer age other blocks. An epoch that they ended can't be reopened, so the next
 	// is made longer instead, within a bound.
-	tokens := int64(u.newTokens) * int64(len(u.hashes)-end) / int64(len(u.hashes)-u.cached)
+	tokens := int64(u.newTokens) * int64(len(u.chain.hashes)-end) / int64(len(u.chain.hashes)-u.cached)
 	epoch := x.epoch.Load()
 	if epoch-u.epoch < epochsKept {
 		x.lastUsed[u.epoch%epochsKept].Add(-tokens)
@@ -62,12 +63,12 @@ func (x *TextIndex) Confirm(u *Undo) bool {
 		return false
 	}
 	epoch, restored := x.epoch.Load(), 0
-	for _, hash := range u.hashes {
+	for _, hash := range u.chain.hashes {
 		if slot, _ := t.find(hash); slot == nil {
 			victim(t.bucket(hash), epoch).Store(hash&^valueMask | uint64(epoch&epochMask))
 			restored++
 		}
 	}
-	x.lastUsed[epoch%epochsKept].Add(int64(u.tokens) * int64(restored) / int64(len(u.hashes)))
+	x.lastUsed[epoch%epochsKept].Add(int64(u.tokens) * int64(restored) / int64(len(u.chain.hashes)))
 	return restored > 0
 }

@@ -54,6 +54,7 @@ func (f *replayFlags) define() *flag.FlagSet {
 	flags.Float64Var(&f.run.CacheError, "cache-error", 1, "virtual time: declare to warmpath a cache of this many times the real size")
 	flags.Float64Var(&f.run.TokenError, "token-error", 1, "virtual time: have warmpath estimate this many times a prompt's real tokens")
 	flags.DurationVar(&f.run.MaxHold, "max-hold", 0, "virtual time: warmpath's longest hold; negative turns late binding off")
+	flags.DurationVar(&f.run.MaxCacheWait, "max-cache-wait", 0, "virtual time: warmpath's longest wait for room in a cache; negative never waits")
 	flags.IntVar(&f.run.Limit, "endpoint-limit", 0, "virtual time: warmpath's limit on requests in flight per engine (default none)")
 	flags.DurationVar(&f.run.QueueTimeout, "queue-timeout", 0, "virtual time: warmpath's longest wait for room under that limit")
 	flags.BoolVar(&f.capacity, "capacity", false, "virtual time: from --pace, search for the highest pace that keeps p90 TTFT within --limit")
@@ -92,8 +93,8 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return usagef("use --closed-loop up to 100, --patience from 0, --prefill-rate from 1, and --cache-error and --token-error up to 16")
 	case f.run.ClosedLoop > 0 && (f.capacity || f.copies > 1 || f.requests > 0 || f.run.Pace != 1):
 		return usagef("--closed-loop sets the load, so it can't take --capacity, --copies, --requests or --pace")
-	case f.run.ClosedLoop == 0 && f.run.Patience > 0:
-		return usagef("--patience needs --closed-loop")
+	case f.run.Patience > 0 && (f.run.ClosedLoop == 0 || f.sockets.URL != ""):
+		return usagef("--patience needs --closed-loop, in virtual time")
 	case f.suite != "":
 		capacities, err := replay.Suite(ctx, e.stdout, f.suite)
 		if err != nil {
@@ -169,7 +170,7 @@ func (f *replayFlags) overSockets(ctx context.Context, e *env, trace *replay.Tra
 	if f.sockets.Form, err = replay.ParseForm(f.form); err != nil {
 		return usagef("--form: %v", err)
 	}
-	f.sockets.Pace = f.run.Pace
+	f.sockets.Pace, f.run.Chunked = f.run.Pace, f.run.Chunked || f.run.ClosedLoop > 0
 	if f.engineListen != "" {
 		servers, err := replay.StartFleet(f.run.Fleet, f.sockets.Speedup, f.engineListen)
 		if err != nil {
@@ -189,7 +190,12 @@ func (f *replayFlags) overSockets(ctx context.Context, e *env, trace *replay.Tra
 	case <-ctx.Done():
 	case <-time.After(f.settle):
 	}
-	result, err := replay.OverSockets(ctx, trace, f.sockets)
+	var result replay.Result
+	if f.run.ClosedLoop > 0 {
+		result, err = replay.ClosedOverSockets(ctx, trace, f.run, f.sockets)
+	} else {
+		result, err = replay.OverSockets(ctx, trace, f.sockets)
+	}
 	if err != nil {
 		return err
 	}

@@ -148,6 +148,9 @@ type Status struct {
 	Endpoints   []Endpoint `json:"endpoints"`
 	// Queued counts the requests that wait here for an endpoint.
 	Queued int `json:"queued"`
+	// CacheWaiting of those wait for room in a cache, and none would with CacheMissingTokens more of it.
+	CacheWaiting       int `json:"cache_waiting"`
+	CacheMissingTokens int `json:"cache_missing_tokens"`
 	// Drained lists the drained URLs, those of absent endpoints too.
 	Drained []string `json:"drained"`
 	// Removed lists the URLs that are kept out although the configuration or discovery named them.

@@ -80,6 +80,9 @@ func writeExplanation(w io.Writer, x *router.Explanation) error {
 	default:
 		fmt.Fprintln(table, plainWhole("It would go to "+x.Choice+": "+x.Reason))
 	}
+	if s := x.CacheShortage; s != nil {
+		fmt.Fprintf(table, "Waiting for room in a cache: %d. The endpoints need %d more tokens of cache.\n", s.Waiting, s.MissingTokens)
+	}
 	if len(x.Candidates) > 0 {
 		fmt.Fprintln(table, "\n\tENDPOINT\tMATCHED\tBY\tOPEN\tOTHERS\tQUEUED\tKV\tCOST\tOF WHICH")
 	}
