@@ -143,7 +143,7 @@ func (c *candidate) queueSeconds(now time.Duration, planned bool) float64 {
 
 // backlog is the time until the engine has prefilled what it has been sent.
 func (c *candidate) backlog(now time.Duration) float64 {
-	e, queued := c.endpoint, c.load.PrefillTokens()
+	e, queued := c.endpoint, c.endpoint.prefill.pending(c.load.PrefillTokens())
 	left := e.prefill.streamedLeft(now, queued, c.secondsPerToken)
 	if left < 0 {
 		// Work that is late by some time is expected to take as long again.

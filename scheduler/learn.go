@@ -51,6 +51,8 @@ type prefillModel struct {
 	// since is when the engine started on the streamed prompts now counted in its gauge: at the last
 	// first token, or when it was last given one while idle.
 	since atomic.Int64
+	// sent counts the streamed tokens that it has been given, and passed those that it is known to be past.
+	sent, passed atomic.Int64
 	// silentUntil is when it should be through the prompts of non-streamed requests, which never say.
 	silentUntil atomic.Int64
 	// serial is positive when requests have been seen to wait behind one another. An engine that
@@ -75,6 +77,14 @@ func (m *prefillModel) streamedLeft(now time.Duration, queuedTokens int, seconds
 	return float64(queuedTokens)*secondsPerToken - max(seconds(now-time.Duration(m.since.Load())), 0)
 }
 
+// pending leaves out of the queued tokens those whose first token is only late in being reported.
+func (m *prefillModel) pending(queuedTokens int) int {
+	if queuedTokens == 0 {
+		return 0
+	}
+	return min(queuedTokens, int(max(m.sent.Load()-m.passed.Load(), 0)))
+}
+
 func (m *prefillModel) silentLeft(now time.Duration) float64 {
 	return max(seconds(time.Duration(m.silentUntil.Load())-now), 0)
 }
@@ -94,7 +104,9 @@ type prefillStart struct {
 	at          time.Duration
 	tokens      int // its own, uncached
 	aheadTokens int
-	aheadFor    time.Duration // how long the engine had been working on them
+	// passes is the model's sent, if its first token will show that the engine is past all those tokens.
+	passes   int64
+	aheadFor time.Duration // how long the engine had been working on them
 }
 
 // credit puts the engine's recent time down to a prefill that gives no sample. Otherwise it would count as
@@ -112,6 +124,9 @@ func (m *prefillModel) finished(now time.Duration, tokens, queuedTokens int, sta
 		m.credit(now, tokens)
 	} else {
 		m.sample(now, tokens, start)
+	}
+	if start.passes > m.passed.Load() {
+		m.passed.Store(start.passes)
 	}
 	m.voteSerial(now, tokens, start)
 }

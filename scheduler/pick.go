@@ -311,6 +311,12 @@ func (p *pick) takeLease(t *Ticket, now time.Duration) (start prefillStart, ok b
 			e.prefill.since.Store(int64(now))
 		}
 		start.tokens = max(p.promptTokens-c.tokens, 1)
+		// It is counted before the lease, so that a pick which sees the lease sees it too. A prompt that
+		// is mostly cached may share the prefix that those ahead are computing, and can't end before that.
+		sent := e.prefill.sent.Add(int64(start.tokens))
+		if 2*c.tokens > start.aheadTokens && c.tokens > start.tokens {
+			start.passes = sent
+		}
 		start.aheadFor = now - time.Duration(e.prefill.since.Load())
 	}
 	return start, t.lease.ReserveIfUnchanged(&e.gauge, c.load, start.tokens)

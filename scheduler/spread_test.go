@@ -5,6 +5,18 @@ import (
 	"testing"
 )
 
+func TestFollowUpStaysWhenASharedPromptsFirstTokenIsLate(t *testing.T) {
+	withFleet(t, 2, Options{}, func(f *fixture) {
+		system, question := words("system", 8000), words("question", 50)
+		f.serve(f.on(1, f.chat(system, "other")))
+		f.start(f.on(0, f.chat(system, "late")))
+		first := f.start(f.on(0, f.chat(system, question)))
+		first.FirstToken()
+		first.Release()
+		f.wantEndpoint(f.start(f.chat(system, question, "answer", "next")), 0)
+	})
+}
+
 func TestConversationsThatOpenAlikeSpreadOverAnIdleFleet(t *testing.T) {
 	first := words("first", 1024)
 	for name, turns := range map[string]func(i int) [][]string{
