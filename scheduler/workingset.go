@@ -20,6 +20,8 @@ const (
 	maxProtect   = 2 * prefix.ReturnWindow
 	// usableShare of a cache may be protected. The rest is for the conversations to grow into.
 	usableShare = 0.9
+	// While the room is over ampleShare of the fleet's cache, one full engine is no reason to wait.
+	ampleShare = 0.35
 	// minWorkingSetTokens is the least prompt that is followed or held. Smaller ones displace little.
 	minWorkingSetTokens = 1024
 
@@ -127,15 +129,23 @@ func (p *pick) keepWorkingSet(now time.Duration) (wait bool) {
 	if !p.guardsWorkingSet() {
 		return false
 	}
-	everywhere := true
+	everywhere, room, capacity := true, 0, 0
 	for _, c := range p.usable {
 		c.readRoom(now)
 		everywhere = everywhere && p.fits(c)
+		room, capacity = room+c.cacheRoom, capacity+c.endpoint.text.Capacity()
 	}
 	switch {
 	case everywhere && p.workload.waiting.Load() == 0:
+	case float64(room) > ampleShare*float64(capacity) && p.workload.waiting.Load() == 0:
+		if !p.warm() {
+			p.preferOnly(p.fits)
+		}
 	case p.warm() && !p.opening:
-		p.preferOnly(func(c *candidate) bool { return c.tokens > p.bestTokens-minSampleTokens })
+		// It may leave a long backlog, but only for room that no other request is waiting for.
+		mayMove := p.workload.waiting.Load() == 0 &&
+			p.warmest.backlog(now) > float64(p.bestTokens)*p.warmest.secondsPerToken
+		p.preferOnly(func(c *candidate) bool { return c.tokens > p.bestTokens-minSampleTokens || mayMove && p.fits(c) })
 	case p.warm() || p.maxCacheWait(now) <= now-p.arrived:
 		p.preferOnly(p.fits)
 	default:
