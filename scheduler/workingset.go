@@ -22,6 +22,8 @@ const (
 	usableShare = 0.9
 	// While the room is over ampleShare of the fleet's cache, one full engine is no reason to wait.
 	ampleShare = 0.35
+	// A prompt that adds under smallShare of a cache always fits. Losing it would cost less than the wait.
+	smallShare = 0.01
 	// minWorkingSetTokens is the least prompt that is followed or held. Smaller ones displace little.
 	minWorkingSetTokens = 1024
 
@@ -109,7 +111,8 @@ func (c *candidate) readRoom(now time.Duration) {
 // fits reports whether the prompt would displace nothing that is protected on c. An engine that
 // protects nothing takes any prompt, and so does one whose cache size is only a guess.
 func (p *pick) fits(c *candidate) bool {
-	return p.promptTokens-c.tokens <= c.cacheRoom || c.cacheIdle || !c.endpoint.cache.sized()
+	small := int(smallShare * float64(c.endpoint.text.Capacity()))
+	return p.promptTokens-c.tokens <= max(c.cacheRoom, small) || c.cacheIdle || !c.endpoint.cache.sized()
 }
 
 // guardsWorkingSet reports whether admission is on for the request. With peers it is not, since this
@@ -146,12 +149,17 @@ func (p *pick) keepWorkingSet(now time.Duration) (wait bool) {
 		mayMove := p.workload.waiting.Load() == 0 &&
 			p.warmest.backlog(now) > float64(p.bestTokens)*p.warmest.secondsPerToken
 		p.preferOnly(func(c *candidate) bool { return c.tokens > p.bestTokens-minSampleTokens || mayMove && p.fits(c) })
-	case p.warm() || p.maxCacheWait(now) <= now-p.arrived:
+	case p.warm() || everywhere && p.small() || p.maxCacheWait(now) <= now-p.arrived:
 		p.preferOnly(p.fits)
 	default:
 		return true
 	}
 	return false
+}
+
+// small reports whether the prompt needs no room worth waiting in line for.
+func (p *pick) small() bool {
+	return float64(p.promptTokens-p.bestTokens) <= smallShare*float64(p.warmest.endpoint.text.Capacity())
 }
 
 // warm reports whether some candidate has half of the prompt.
