@@ -3,10 +3,14 @@
 package real
 
 import (
+	"bytes"
 	"context"
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
+	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -23,6 +27,20 @@ func tokenizerYAML(t *testing.T) string { return folderYAML(t, installed(t, "WAR
 
 func folderYAML(t *testing.T, folder string) string {
 	return fmt.Sprintf("models: {%s: {tokenizer: %q, chat_template: %q}}\n", model, folder, here(t, "testdata/tools.jinja"))
+}
+
+// plainTokenizer copies the model's tokenizer and names no class for it. warmpath then takes
+// tokenizer.json as it is written, as llama.cpp and SGLang do.
+func plainTokenizer(t *testing.T) string {
+	folder := t.TempDir()
+	for _, name := range []string{"tokenizer.json", "tokenizer_config.json"} {
+		content, err := os.ReadFile(filepath.Join(installed(t, "WARMPATH_MODEL"), name))
+		content = bytes.Replace(content, []byte(`"GPT2Tokenizer"`), []byte("null"), 1)
+		if err := errors.Join(err, os.WriteFile(filepath.Join(folder, name), content, 0o600)); err != nil {
+			t.Fatal(err)
+		}
+	}
+	return folder
 }
 
 // prose returns text that no other test sends.
@@ -42,6 +60,20 @@ func checkDiscovery(t *testing.T, d *daemontest.Daemon, kind string, cacheTokens
 	if list := ok(t, call(d.URL+"/v1/models", "")).Body; !strings.Contains(list, model) || strings.Contains(list, installed(t, "WARMPATH_MODEL")) {
 		t.Errorf("the list must name the model and not its folder: %s", list)
 	}
+}
+
+// decisionOf returns warmpath's record of the request that got an answer.
+func decisionOf(t *testing.T, d *daemontest.Daemon, answer daemontest.Answer) (decision api.Decision) {
+	t.Helper()
+	daemontest.Eventually(t, "the request's record", func() bool {
+		recent := d.Status().Recent
+		at := slices.IndexFunc(recent, func(r api.Decision) bool { return r.RequestID == answer.Header.Get("X-Request-Id") })
+		if at >= 0 {
+			decision = recent[at]
+		}
+		return at >= 0
+	})
+	return decision
 }
 
 // checkUsage sends one prompt to one engine by each API. However an API spells and splits the
@@ -64,16 +96,7 @@ func checkUsage(t *testing.T, d *daemontest.Daemon) {
 		"/v1/responses":     fmt.Sprintf(`"max_output_tokens":2,"input":%q`, text),
 	} {
 		for _, stream := range []string{"", `,"stream":true,"stream_options":{"include_usage":true}`} {
-			id := ok(t, d.Post(path, `{"model":"smol",`+fields+stream+"}")).Header.Get("X-Request-Id")
-			var got api.Decision
-			daemontest.Eventually(t, "the request's record", func() bool {
-				recent := d.Status().Recent
-				at := slices.IndexFunc(recent, func(r api.Decision) bool { return r.RequestID == id })
-				if at >= 0 {
-					got = recent[at]
-				}
-				return at >= 0
-			})
+			got := decisionOf(t, d, ok(t, d.Post(path, `{"model":"smol",`+fields+stream+"}")))
 			if got.CachedTokens == nil {
 				t.Errorf("%s %s: no cached tokens were read", path, stream)
 			} else if got.PromptTokens != want.PromptTokens || *got.CachedTokens != want.CachedTokens {
@@ -86,6 +109,10 @@ func checkUsage(t *testing.T, d *daemontest.Daemon) {
 // checkLimits sends requests near the context length. warmpath must not refuse one that the engine would serve.
 func checkLimits(t *testing.T, d *daemontest.Daemon, url string) {
 	daemontest.Eventually(t, "exact token counts", func() bool { return d.Endpoint(url).Tokenizers[model].Verdict == api.VerdictAgrees })
+	compareLimits(t, d, url)
+}
+
+func compareLimits(t *testing.T, d *daemontest.Daemon, url string) {
 	const messages = `"messages":[{"role":"user","content":"What is the capital of France? «Paris»"}],"stop":[" "],"stop_sequences":[" "]`
 	long := fmt.Sprintf(`"max_tokens":1,"prompt":%q`, strings.Repeat("word ", 9000))
 	for _, r := range []struct{ path, fields string }{

@@ -3,13 +3,9 @@
 package real
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"math/rand/v2"
 	"net/http"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"sync"
@@ -126,15 +122,7 @@ func TestLlamaCpp(t *testing.T) {
 	template := here(t, "testdata/tools.jinja")
 	engines := []*server{launchLlama(t, 2, "--chat-template-file", template), launchLlama(t, 2, "--chat-template-file", template)}
 	urls := wait(t, engines...)
-	// With no class of tokenizer named, warmpath takes tokenizer.json as it is written, as llama.cpp does.
-	folder := t.TempDir()
-	for _, name := range []string{"tokenizer.json", "tokenizer_config.json"} {
-		content, err := os.ReadFile(filepath.Join(installed(t, "WARMPATH_MODEL"), name))
-		content = bytes.Replace(content, []byte(`"GPT2Tokenizer"`), []byte("null"), 1)
-		if err := errors.Join(err, os.WriteFile(filepath.Join(folder, name), content, 0o600)); err != nil {
-			t.Fatal(err)
-		}
-	}
+	folder := plainTokenizer(t)
 	start := func(t *testing.T) *daemontest.Daemon {
 		return balance(t, daemontest.Options{Endpoints: urls, YAML: folderYAML(t, folder)})
 	}

@@ -85,7 +85,12 @@ func onlyIn(a, b map[string]bool) []string {
 // checkSimulator asks the simulator and a real engine the same things. The simulator may leave out
 // fields that no router reads, but it must invent none, and must agree on statuses, events and token counts' names.
 func checkSimulator(t *testing.T, flavor engine.Flavor, url string) {
-	simulator := engine.StartFor(t, engine.Options{Flavor: flavor, Models: []string{model}, MaxModelLen: 2048})
+	opts := engine.Options{Flavor: flavor, Models: []string{model}, MaxModelLen: 2048}
+	if flavor == engine.SGLang {
+		// It caches single tokens, and reports even the shortest hit.
+		opts.Timing.BlockTokens = 1
+	}
+	simulator := engine.StartFor(t, opts)
 	const (
 		chat     = `{"model":"smol","max_tokens":3,"messages":[{"role":"user","content":"Count."}]`
 		prompt   = `{"model":"smol","max_tokens":3,"prompt":"1, 2, 3,"`
