@@ -15,6 +15,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -77,13 +78,28 @@ func run(t *testing.T, env []string, program string, args ...string) string {
 
 func tail(text string) string { return text[max(0, len(text)-6<<10):] }
 
+// promisedPorts holds the ports that freePort has given out. An engine binds its own only after
+// a long start, and until then the kernel may offer it again.
+var promisedPorts sync.Map
+
+// freePort returns a port that no other test has, nor the next three, which ranks add to it.
 func freePort(t *testing.T) int {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	if err != nil {
-		t.Fatal(err)
+	for {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		if err != nil {
+			t.Fatal(err)
+		}
+		port := listener.Addr().(*net.TCPAddr).Port
+		listener.Close()
+		free := true
+		for rank := range 4 {
+			_, promised := promisedPorts.LoadOrStore(port+rank, true)
+			free = free && !promised
+		}
+		if free {
+			return port
+		}
 	}
-	defer listener.Close()
-	return listener.Addr().(*net.TCPAddr).Port
 }
 
 // server is an engine's process, on loopback.

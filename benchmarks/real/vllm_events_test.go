@@ -68,6 +68,11 @@ func warm(t *testing.T, vllm *server, body string) int {
 // expect waits until warmpath credits an endpoint with exactly so many tokens of a request.
 func expect(t *testing.T, d *daemontest.Daemon, endpoint, body string, tokens int) {
 	t.Helper()
+	expectAt(t, d, endpoint, daemontest.ChatPath, body, tokens)
+}
+
+func expectAt(t *testing.T, d *daemontest.Daemon, endpoint, path, body string, tokens int) {
+	t.Helper()
 	var answer daemontest.Answer
 	reached := false
 	defer func() {
@@ -77,7 +82,7 @@ func expect(t *testing.T, d *daemontest.Daemon, endpoint, body string, tokens in
 	}()
 	daemontest.Eventually(t, fmt.Sprintf("%s to be credited with %d tokens", endpoint, tokens), func() bool {
 		var explanation router.Explanation
-		answer = d.Do(http.MethodPost, d.AdminURL+"/api/explain", body)
+		answer = d.Do(http.MethodPost, d.AdminURL+"/api/explain?path="+path, body)
 		answer.Decode(&explanation)
 		for _, c := range explanation.Candidates {
 			// vLLM computes the last token afresh, so a prompt of whole blocks gets one block less than it holds.

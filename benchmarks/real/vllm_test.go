@@ -26,10 +26,10 @@ const (
 
 // launchVLLM starts the released vLLM on the echo device: see python/echo_device.py.
 func launchVLLM(t *testing.T, args ...string) *server {
-	return launchEcho(t, installed(t, "WARMPATH_MODEL"), append(args, "--chat-template", here(t, "testdata/tools.jinja"))...)
+	return launchEcho(t, nil, installed(t, "WARMPATH_MODEL"), append(args, "--chat-template", here(t, "testdata/tools.jinja"))...)
 }
 
-func launchEcho(t *testing.T, folder string, args ...string) *server {
+func launchEcho(t *testing.T, env []string, folder string, args ...string) *server {
 	plugins := t.TempDir()
 	info := filepath.Join(plugins, "echo_device-1.dist-info")
 	for _, err := range []error{
@@ -41,8 +41,8 @@ func launchEcho(t *testing.T, folder string, args ...string) *server {
 			t.Fatal(err)
 		}
 	}
-	env := []string{"PYTHONPATH=" + plugins + ":" + here(t, "python"), "VLLM_CACHE_ROOT=" + installed(t, "WARMPATH_VLLM") + "/cache",
-		"VLLM_ENABLE_RESPONSES_API_STORE=1", "VLLM_SERVER_DEV_MODE=1"}
+	env = append(env, "PYTHONPATH="+plugins+":"+here(t, "python"), "VLLM_CACHE_ROOT="+installed(t, "WARMPATH_VLLM")+"/cache",
+		"VLLM_ENABLE_RESPONSES_API_STORE=1", "VLLM_SERVER_DEV_MODE=1")
 	return launch(t, env, installed(t, "WARMPATH_VLLM")+"/bin/vllm", append([]string{"serve", folder,
 		"--served-model-name", model, "--enable-prompt-tokens-details",
 		"--log-error-stack", "--enforce-eager", "--no-async-scheduling", "--num-gpu-blocks-override", fmt.Sprint(vllmBlocks)}, args...)...)
@@ -95,6 +95,8 @@ func TestVLLM(t *testing.T) {
 		}
 	})
 
+	t.Run("agents' events", func(t *testing.T) { checkAgentEvents(t, engines[0], sockets[0]) })
+	t.Run("sleep", func(t *testing.T) { checkSleep(t, engines[0], engines[1]) })
 	t.Run("events from a publisher that binds", func(t *testing.T) { checkEvents(t, engines[0], engines[1], sockets[0]) })
 	t.Run("events from a publisher that connects", func(t *testing.T) { checkEvents(t, engines[1], engines[0], sockets[1]) })
 }
@@ -140,25 +142,31 @@ func TestVLLMRanks(t *testing.T) {
 	daemontest.Eventually(t, "two ranks", func() bool { return len(d.Status().Endpoints) == 2 })
 	checkDiscovery(t, d, "vllm", vllmBlocks*vllmBlockTokens)
 
-	for _, e := range d.Status().Endpoints {
-		for range 4 {
-			body := freshPrompt(model)
-			var reply struct {
-				Usage struct {
-					Prompt int `json:"prompt_tokens"`
-				}
-			}
-			ok(t, d.Do(http.MethodPost, vllm.URL+daemontest.ChatPath, body, "X-data-parallel-rank", fmt.Sprint(*e.Rank))).Decode(&reply)
-			tokens := (reply.Usage.Prompt - 1) / vllmBlockTokens * vllmBlockTokens
-			expect(t, d, e.ID, body, tokens)
-			if got := cachedTokens(t, d.URL, body); got != tokens {
-				t.Errorf("rank %d: %d tokens were cached, want %d", *e.Rank, got, tokens)
-			}
-		}
+	for rank := range 2 {
+		checkRank(t, d, vllm, rank, rank)
 	}
 	checkCancellation(t, d, "vllm:num_requests_running", []*server{vllm})
 	if slices.ContainsFunc(d.Status().Endpoints, func(e api.Endpoint) bool { return e.Restarts > 0 }) {
 		t.Errorf("scrapes of several API servers were taken for a restart: %+v", d.Status().Endpoints)
+	}
+}
+
+// checkRank warms a rank past warmpath, by its position among the node's. Its events must then be credited
+// to that rank, and bring a repeat back to it.
+func checkRank(t *testing.T, d *daemontest.Daemon, node *server, rank, position int) {
+	for range 4 {
+		body := freshPrompt(model)
+		var reply struct {
+			Usage struct {
+				Prompt int `json:"prompt_tokens"`
+			}
+		}
+		ok(t, d.Do(http.MethodPost, node.URL+daemontest.ChatPath, body, "X-data-parallel-rank", fmt.Sprint(position))).Decode(&reply)
+		tokens := (reply.Usage.Prompt - 1) / vllmBlockTokens * vllmBlockTokens
+		expect(t, d, fmt.Sprint(node.URL, "#", rank), body, tokens)
+		if got := cachedTokens(t, d.URL, body); got != tokens {
+			t.Errorf("rank %d: %d tokens were cached, want %d", rank, got, tokens)
+		}
 	}
 }
 
@@ -186,7 +194,7 @@ func TestVLLMEmbeddings(t *testing.T) {
 // TestVLLMAudio sends multipart forms to a Whisper server, which reads the audio's length from them.
 func TestVLLMAudio(t *testing.T) {
 	t.Parallel()
-	d := balance(t, daemontest.Options{Endpoints: wait(t, launchEcho(t, installed(t, "WARMPATH_WHISPER")))})
+	d := balance(t, daemontest.Options{Endpoints: wait(t, launchEcho(t, nil, installed(t, "WARMPATH_WHISPER")))})
 	runClients(t, d, "whisper")
 }
 
