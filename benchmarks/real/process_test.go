@@ -15,7 +15,7 @@ import (
 	"runtime"
 	"strconv"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -78,28 +78,26 @@ func run(t *testing.T, env []string, program string, args ...string) string {
 
 func tail(text string) string { return text[max(0, len(text)-6<<10):] }
 
-// promisedPorts holds the ports that freePort has given out. An engine binds its own only after
-// a long start, and until then the kernel may offer it again.
-var promisedPorts sync.Map
+// portsTaken counts the runs of ports that freePort has tried.
+var portsTaken atomic.Int64
 
-// freePort returns a port that no other test has, nor the next three, which ranks add to it.
+// freePort returns the first of four free ports, since ranks add their number to it. An engine binds
+// them only after a long start, so they lie below those that the kernel gives to connections.
 func freePort(t *testing.T) int {
-	for {
-		listener, err := net.Listen("tcp", "127.0.0.1:0")
-		if err != nil {
-			t.Fatal(err)
-		}
-		port := listener.Addr().(*net.TCPAddr).Port
-		listener.Close()
+	const first, runs, ranks = 10000, 2500, 4
+	for range runs {
+		port := first + (os.Getpid()*100+int(portsTaken.Add(1)))%runs*ranks
 		free := true
-		for rank := range 4 {
-			_, promised := promisedPorts.LoadOrStore(port+rank, true)
-			free = free && !promised
+		for rank := range ranks {
+			listener, err := net.Listen("tcp", fmt.Sprint("127.0.0.1:", port+rank))
+			free = err == nil && listener.Close() == nil && free
 		}
 		if free {
 			return port
 		}
 	}
+	t.Fatal("no port is free")
+	return 0
 }
 
 // server is an engine's process, on loopback.

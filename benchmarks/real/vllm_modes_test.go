@@ -17,6 +17,28 @@ import (
 // forked spares an engine's processes from each importing everything again.
 const forked = "VLLM_WORKER_MULTIPROC_METHOD=fork"
 
+// TestVLLMHybridRanks runs one deployment of four ranks as two nodes, each with its own API server.
+func TestVLLMHybridRanks(t *testing.T) {
+	t.Parallel()
+	meeting := fmt.Sprint("--data-parallel-rpc-port=", freePort(t))
+	sockets := []events{tcpEvents(t), tcpEvents(t)}
+	var nodes []*server
+	for i := range sockets {
+		nodes = append(nodes, launchEcho(t, []string{forked}, installed(t, "WARMPATH_MODEL"), "--chat-template", here(t, "testdata/tools.jinja"),
+			"--data-parallel-hybrid-lb", "--data-parallel-size=4", "--data-parallel-size-local=2",
+			fmt.Sprint("--data-parallel-start-rank=", 2*i), "--data-parallel-address=127.0.0.1", meeting, "--api-server-count=1", sockets[i].flag()))
+	}
+	wait(t, nodes...)
+	d := balance(t, daemontest.Options{YAML: tokenizerYAML(t) +
+		fmt.Sprintf("endpoints: [%s, %s]", sockets[0].endpoint(nodes[0].URL), sockets[1].endpoint(nodes[1].URL))})
+	daemontest.Eventually(t, "four ranks", func() bool { return len(d.Status().Endpoints) == 4 })
+	checkDiscovery(t, d, "vllm", vllmBlocks*vllmBlockTokens)
+	for rank := range 4 {
+		checkRank(t, d, nodes[rank/2], rank, rank%2)
+	}
+	checkCancellation(t, d, "vllm:num_requests_running", nodes)
+}
+
 // TestVLLMSplit runs vLLM's NIXL connector with a scripted transfer: see python/echo_worker.py.
 func TestVLLMSplit(t *testing.T) {
 	t.Parallel()
