@@ -262,6 +262,11 @@ func (d *Daemon) Run(ctx context.Context) {
 	d.stopping.Store(true)
 	d.changing.Unlock()
 
+	// A wait for room in a cache could outlast the grace, and its request would then be cut.
+	scheduling := d.settings.Load().SchedulerOptions()
+	scheduling.MaxCacheWait = -1
+	d.scheduler.Configure(scheduling)
+
 	grace := d.settings.Load().ShutdownGrace
 	select {
 	case <-d.replaced:

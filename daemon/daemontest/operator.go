@@ -40,5 +40,7 @@ func (d *Daemon) Run(args ...string) string {
 	if err != nil {
 		d.t.Fatalf("warmpath %s: %v\n%s", strings.Join(args, " "), err, output)
 	}
+	// After an upgrade, a kept connection leads to a process that is about to close it.
+	d.Client.CloseIdleConnections()
 	return string(output)
 }

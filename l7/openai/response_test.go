@@ -30,6 +30,19 @@ func TestUsageInAnySplit(t *testing.T) {
 	}
 }
 
+func TestOutputTokensInEachAPI(t *testing.T) {
+	for _, body := range []string{
+		`{"usage":{"prompt_tokens":90,"completion_tokens":7}}`,
+		`{"usage":{"input_tokens":10,"output_tokens":0}} {"usage":{"output_tokens":7}}`,
+		`{"response":{"usage":{"input_tokens":90,"output_tokens":7,"output_tokens_details":{"reasoning_tokens":3}}}}`,
+	} {
+		var u Usage
+		if u.Scan([]byte(body)); u.OutputTokens != 7 {
+			t.Errorf("%s: got %d", body, u.OutputTokens)
+		}
+	}
+}
+
 func TestIDFinderInAnySplit(t *testing.T) {
 	body := []byte(`{"previous_response_id":"resp_old","output":[{"id":"msg_1"}],"id": "resp_new-1","x":{"id":"resp_2"}}`)
 	for piece := 1; piece <= len(body); piece++ {
