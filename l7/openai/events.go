@@ -55,6 +55,11 @@ func (e *Events) Between() bool { return !e.inEvent && len(e.line) == 0 && !e.sk
 
 // Scan reads the next piece of the body, and reports whether it held output.
 func (e *Events) Scan(route *Route, p []byte) (output bool) {
+	// Nearly every piece is whole events in the middle of an answer, and needs no reading by line.
+	if e.Token && e.Answered && e.Status == 0 && e.Between() && bytes.HasPrefix(p, []byte("data: {")) && bytes.HasSuffix(p, []byte("\n\n")) &&
+		route.Name != "generate" && !bytes.Contains(p, []byte("error")) {
+		return true
+	}
 	for len(p) > 0 {
 		line, rest, whole := bytes.Cut(p, []byte("\n"))
 		p = rest

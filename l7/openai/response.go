@@ -42,12 +42,15 @@ func (u *Usage) Scan(p []byte) {
 	u.scan(p)
 }
 
+// usageKey lacks its opening quote, since a search from there would stop at every other one. It is a
+// variable because a profile-guided build has moved the conversion of a constant to the heap.
+var usageKey = []byte(`usage"`)
+
 func (u *Usage) scan(p []byte) {
-	// Searching from the opening quote would stop at every other one.
-	const key = `usage"`
+	key := usageKey
 	u.carried = 0
 	for {
-		at := bytes.Index(p, []byte(key))
+		at := bytes.Index(p, key)
 		if at < 0 {
 			break
 		}

@@ -92,16 +92,20 @@ func (s *Source) ReadAll(data []byte, limit int) (body []byte, drained bool, err
 //
 // Each read is written before the next is made, so a slow client slows the engine.
 func Relay(s *Stream, step Step, from *Source, loans *Loans) Step {
-	for read := true; step == More; {
+	// Once an answer flows without heartbeats, its deadline only moves later, and needs no arming until it passes.
+	for read, flowing := true, false; step == More; {
 		now := time.Now()
 		if read && s.heard {
 			from.silence.Heard(now)
 		}
-		var next time.Time
-		if step, next = s.Tick(now); step != More {
-			break
+		if !flowing {
+			var next time.Time
+			if step, next = s.Tick(now); step != More {
+				break
+			}
+			from.arm(now, next)
+			flowing = s.generating && next.IsZero()
 		}
-		from.arm(now, next)
 		if loans != nil && loans.lend(s, from) != nil {
 			return ClientGone
 		}

@@ -319,7 +319,7 @@ func (s *Stream) Finish() error {
 }
 
 // Tick does what the time has made due. It should follow every Feed, and come again at next, unless
-// that is zero.
+// that is zero. It has nothing more to do once next is zero after the first token.
 func (s *Stream) Tick(now time.Time) (step Step, next time.Time) {
 	if s.wrote || s.lastWrite.IsZero() {
 		s.wrote, s.lastWrite = false, now
