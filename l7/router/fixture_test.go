@@ -28,7 +28,15 @@ type bubbleClock struct{ start time.Time }
 
 func (c bubbleClock) Now() time.Duration { return time.Since(c.start) }
 
-func (bubbleClock) AfterFunc(d time.Duration, f func()) func() bool { return time.AfterFunc(d, f).Stop }
+// AfterFunc makes no timer that is due at once. A bubble runs those on the caller's thread, and two
+// at a time crash the race detector.
+func (bubbleClock) AfterFunc(d time.Duration, f func()) func() bool {
+	if d > 0 {
+		return time.AfterFunc(d, f).Stop
+	}
+	go f()
+	return func() bool { return false }
+}
 
 // fixture is a router over the real scheduler, in virtual time. Its endpoints are named a, b, c and so on.
 type fixture struct {
