@@ -130,6 +130,8 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 		}
 		open = kept
 	}
+	// A pass that the last releases set off may have placed a request, and not yet said so.
+	synctest.Wait()
 	for len(outcomes) > 0 {
 		(<-outcomes).Release()
 	}
