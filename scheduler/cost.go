@@ -116,7 +116,7 @@ func (p *pick) homePull(e *Endpoint, c *candidate, perToken float64) float64 {
 	if c.penalty.ties > 0 {
 		pull = 0
 	}
-	if e.tokens.Coverage() == prefix.CoverageComplete && len(p.req.TokenIDs) > 0 {
+	if e.tokens.Coverage() == prefix.CoverageComplete && p.req.knownIDs() > 0 {
 		return pull // what other balancers have cached is known, and need not be guessed
 	}
 	if p.stranger {

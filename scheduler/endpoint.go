@@ -60,6 +60,7 @@ type Endpoint struct {
 	totals        hitTotals
 	servedVersion atomic.Uint32 // the version of text at the latest placement that has been served
 	unlimited     guards.Gauge  // the requests that no limit applies to
+	guests        guestCount
 
 	// Written under the waiting room's mutex.
 	waiters    atomic.Int32 // waiting requests that have it as a candidate
@@ -95,8 +96,10 @@ func (e *Endpoint) ID() string { return e.id }
 // Health decides whether the endpoint may take a request. It is read at each reservation.
 func (e *Endpoint) Health() *health.State { return e.health }
 
-// Inflight is the number of tickets held on the endpoint.
-func (e *Endpoint) Inflight() int { return e.gauge.Load().Requests() + e.unlimited.Load().Requests() }
+// Inflight is the number of tickets that this balancer's own requests hold on the endpoint.
+func (e *Endpoint) Inflight() int {
+	return e.guests.own(func() int { return e.gauge.Load().Requests() }) + e.unlimited.Load().Requests()
+}
 
 // Waiting is the number of waiting requests that have the endpoint as a candidate.
 func (e *Endpoint) Waiting() int { return int(e.waiters.Load()) }

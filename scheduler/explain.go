@@ -20,6 +20,10 @@ type Explanation struct {
 	// CacheShortage is set while requests for this model and pool are waiting for room in a cache.
 	CacheShortage *CacheShortage `json:"cache_shortage,omitempty"`
 	Candidates    []Candidate    `json:"candidates"` // in the order of Request.Candidates
+	// Leader is the balancer that schedules the model for the fleet. WithoutLeader says why this one
+	// would place the request itself.
+	Leader        string `json:"leader,omitempty"`
+	WithoutLeader string `json:"without_leader,omitempty"`
 }
 
 // A Candidate is one endpoint's standing in an Explanation.

@@ -47,7 +47,7 @@ func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
 		}
 		m.tokens = lastTokens
 		blocks.add(m.blocks)
-		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && len(p.req.TokenIDs) >= prefix.StrideTokens {
+		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && p.req.knownIDs() >= prefix.StrideTokens {
 			strides.add(p.matchTokens(e, m, coverage, strides.usual, now))
 		}
 	}
@@ -88,7 +88,7 @@ func (p *pick) prefetch(candidates []*candidate, blocks, strides int) {
 // matchTokens corrects a text match with the engine's own account, and returns the strides on its GPU.
 func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, usual int, now time.Duration) int {
 	if p.tokenChain.Len() == 0 {
-		p.tokenChain.Set(p.req.TokenIDs, p.req.Adapter, p.req.CacheSalt)
+		p.req.HashTokens(&p.tokenChain)
 	}
 	gpu, anyTier := e.tokens.Match(&p.tokenChain, usual)
 	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), p.promptTokens)

@@ -56,6 +56,9 @@ func newSchedulerMetrics(set *metrics.Set, s *Scheduler) *schedulerMetrics {
 }
 
 func (m *schedulerMetrics) placed(t *Ticket) {
+	if t.guest {
+		return
+	}
 	totals := &t.Endpoint.totals
 	m.decisions[t.Affinity].Inc()
 	totals.requests.Add(1)

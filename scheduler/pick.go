@@ -5,8 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"github.com/zeebo/xxh3"
-
 	"warmpath/guards/admission"
 	"warmpath/guards/health"
 	"warmpath/scheduler/prefix"
@@ -51,7 +49,7 @@ func (s *Scheduler) newPick(req *Request) *pick {
 	p.settings, p.req, p.arrived = s.settings.Load(), *req, s.clock.Now()-req.Waited
 	p.promptTokens = req.PromptTokens
 	if p.promptTokens <= 0 {
-		p.promptTokens = max(len(req.TokenIDs), req.Chain.Bytes()/bytesPerToken)
+		p.promptTokens = max(req.knownIDs(), req.Chain.Bytes()/bytesPerToken)
 	}
 	p.promptTokens = min(max(p.promptTokens, 1), maxPromptTokens)
 	if p.prefills() {
@@ -62,7 +60,7 @@ func (s *Scheduler) newPick(req *Request) *pick {
 	}
 	switch {
 	case req.SessionKey != "" && !req.Unlimited:
-		p.key = xxh3.HashString(req.SessionKey)
+		p.key = req.HashSession()
 	case req.Conversation != 0 && !req.Unlimited:
 		p.key = req.Conversation
 	case req.Chain.Len() > 0 && !req.Unlimited:
@@ -276,7 +274,7 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 	t.CacheWait = p.cacheWait
 	t.placement = placement{
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), unlimited: p.req.Unlimited,
-		candidates: len(p.usable), expectedStay: p.stay, workload: p.workload,
+		candidates: len(p.usable), expectedStay: p.stay, workload: p.workload, guest: p.req.Guest,
 	}
 	if p.req.Unlimited {
 		return true

@@ -16,6 +16,7 @@ const maxPools = 1024
 type pool struct {
 	guards.Gauge
 	waiters atomic.Int32 // written under the waiting room's mutex
+	guests  guestCount
 }
 
 // hasRoom reports whether one more request fits. A nil pool has no limit.
@@ -25,6 +26,8 @@ func (p *pool) hasRoom() bool { return p == nil || p.Admits(p.Load()) }
 func (p *pool) contended() bool { return p != nil && p.waiters.Load() > 0 && p.Limit() > 0 }
 
 func (p *pool) demand() int { return p.Load().Requests() + int(p.waiters.Load()) }
+
+func (p *pool) inflight() int { return p.guests.own(func() int { return p.Load().Requests() }) }
 
 // A poolTable finds pools by name without a lock: its map is replaced, never changed.
 type poolTable struct {
@@ -93,7 +96,7 @@ func (s *Scheduler) SetPoolsElsewhere(places map[string]int) {
 func (s *Scheduler) PoolDemand() map[string]int {
 	demand := map[string]int{}
 	for name, p := range s.pools.all() {
-		if n := p.demand(); n > 0 {
+		if n := p.inflight() + int(p.waiters.Load()); n > 0 {
 			demand[name] = n
 		}
 	}
@@ -104,7 +107,7 @@ func (s *Scheduler) PoolDemand() map[string]int {
 func (s *Scheduler) PoolInflight() map[string]int {
 	inflight := map[string]int{}
 	for name, p := range s.pools.all() {
-		inflight[name] = p.Load().Requests()
+		inflight[name] = p.inflight()
 	}
 	return inflight
 }

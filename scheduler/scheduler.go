@@ -141,6 +141,8 @@ type Request struct {
 
 	// Candidates may be in any health. The ready ones are used, or the last resorts if none is ready.
 	Candidates []*Endpoint
+
+	Sharing
 }
 
 // A Scheduler places requests. It is safe for concurrent use. Passes over its queue run on the

@@ -135,9 +135,9 @@ func (p *pick) read(now time.Duration, planned bool) {
 	waits := utilisation / (1 - utilisation)
 	p.recomputeWeight = min(waits*waits/2, maxRecomputeWeight)
 	switch {
-	case p.settings.Balancers > 1:
+	case p.balancers() > 1:
 		p.peers = 1
-	case p.settings.Balancers == 0:
+	case p.balancers() == 0:
 		// A peer loads every engine. Load on only some of them is a client that goes to them directly.
 		p.peers = fraction(4*shared/n - 2)
 	}

@@ -53,6 +53,10 @@ type placement struct {
 	shedKey   admission.ShedKey
 	unlimited bool
 
+	// Set only when several balancers schedule as one.
+	guest, counted bool
+	observer       Observer
+
 	// What a failure is priced by.
 	candidates   int
 	expectedStay time.Duration
@@ -75,7 +79,9 @@ func (t *Ticket) FirstToken() {
 		return
 	}
 	e, now := t.Endpoint, t.Endpoint.clock.Now()
-	t.firstTokenAt.CompareAndSwap(0, int64(now))
+	if t.firstTokenAt.CompareAndSwap(0, int64(now)) && t.observer != nil {
+		t.observer.FirstToken()
+	}
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
 		t.noteServed()
 		t.noteAnswered(now)
@@ -93,7 +99,12 @@ func (t *Ticket) Usage(promptTokens, cachedTokens int) {
 	}
 	cachedTokens = min(cachedTokens, promptTokens)
 	e := t.Endpoint
-	t.scheduler.metrics.confirmed(e, promptTokens, cachedTokens)
+	if t.observer != nil {
+		t.observer.Usage(promptTokens, cachedTokens)
+	}
+	if !t.guest {
+		t.scheduler.metrics.confirmed(e, promptTokens, cachedTokens)
+	}
 	e.cache.learn(e.text, t.reuse, cachedTokens*t.promptTokens/promptTokens)
 }
 
@@ -110,6 +121,7 @@ const (
 	abandoned
 	failed
 	unsent
+	dropped
 )
 
 // Release gives up the place of an attempt that succeeded.
@@ -131,6 +143,9 @@ func (t *Ticket) end(how ending) {
 	}
 	e, now := t.Endpoint, t.Endpoint.clock.Now()
 	t.poolLease.Release()
+	if t.observer != nil {
+		t.observer.Ended(how, int(t.outputTokens.Load()))
+	}
 	if t.silentUntil > now {
 		e.prefill.silentUntil.Add(-int64(min(t.prefillTime, t.silentUntil-now)))
 		if e.gauge.Load().Requests() == 0 {
@@ -150,6 +165,8 @@ func (t *Ticket) end(how ending) {
 	case abandoned:
 		t.learn(now)
 		t.countAbandoned(now)
+	case dropped:
+		t.learn(now)
 	case failed:
 		t.forget()
 		t.countFailed(now)

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -314,8 +315,10 @@ func (s *Scheduler) leave(w *waiter, cause error) {
 	defer s.unlockRoom()
 	if w.Queued() {
 		now := s.clock.Now()
-		s.metrics.abandoned.Inc()
-		s.patience.Abandoned(w.pick.shedKey(), now, now-w.pick.arrived, true)
+		if !errors.Is(cause, ErrRecalled) { // a recalled request goes on waiting elsewhere
+			s.metrics.abandoned.Inc()
+			s.patience.Abandoned(w.pick.shedKey(), now, now-w.pick.arrived, true)
+		}
 		if w.inCacheLine {
 			s.dropFromCacheLine(w, cause, now)
 			return

@@ -179,7 +179,7 @@ func (p *pick) preferOnly(wanted func(*candidate) bool) {
 
 // maxCacheWait is how long after its arrival the request may still be waiting for room in a cache.
 func (p *pick) maxCacheWait(now time.Duration) time.Duration {
-	if p.req.Priority >= admission.High || p.req.NoWait || p.settings.QueueSize == 0 {
+	if p.req.Priority >= admission.High || p.req.NoWait || p.req.NoCacheWait || p.settings.QueueSize == 0 {
 		return 0
 	}
 	limit := p.settings.MaxCacheWait
