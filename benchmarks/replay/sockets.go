@@ -11,12 +11,15 @@ import (
 	"time"
 
 	"warmpath/benchmarks/engine"
+	"warmpath/benchmarks/engine/publish"
 	"warmpath/benchmarks/load"
 )
 
 const (
 	// DefaultSpeedup is slow enough for two cores to carry the engines, the router and the client.
 	DefaultSpeedup = 10
+	// SocketBlockTokens is the size of the engines' cache blocks over sockets.
+	SocketBlockTokens = 64
 	// maxOpenRequests bounds the client. Arrivals beyond it count as failed.
 	maxOpenRequests = 8192
 	// answerTimeout is in the trace's time.
@@ -47,9 +50,13 @@ func StartFleet(fleet Fleet, speedup int, listen string) ([]*engine.Server, erro
 	for i := range fleet.size() {
 		timing := fleet.engine(i)
 		timing.PrefillRate *= float64(cmp.Or(speedup, DefaultSpeedup))
-		timing.BlockTokens, timing.ChunkTokens = 64, 2048*cmp.Or(speedup, DefaultSpeedup)
+		timing.BlockTokens, timing.ChunkTokens = SocketBlockTokens, 2048*cmp.Or(speedup, DefaultSpeedup)
 		address := net.JoinHostPort(host, strconv.Itoa(port+i*min(port, 1)))
-		server, err := engine.Start(engine.Options{Timing: timing, NoRecords: true, Listen: address})
+		options := engine.Options{Timing: timing, NoRecords: true, Listen: address}
+		if fleet.Publishes {
+			options.Events = &publish.Options{Bind: "tcp://127.0.0.1:0", Replay: "tcp://127.0.0.1:0"}
+		}
+		server, err := engine.Start(options)
 		if err != nil {
 			for _, started := range servers {
 				started.Close()

@@ -19,6 +19,7 @@ type Fleet struct {
 	DecodeStep  time.Duration
 	Chunked     bool // prefill is chunked, and it and the batch slow decoding
 	Mixed       bool // every second engine has half the prefill speed and half the cache
+	Publishes   bool // over sockets, the engines publish KV events on loopback
 }
 
 func (f Fleet) size() int { return cmp.Or(f.Engines, 8) }
