@@ -31,6 +31,7 @@ func Cases() []Case {
 	ours := []string{warmpath, baseline}
 	routers := []string{warmpath, baseline, vllmRouter, smg}
 	return []Case{
+		{"turn", "a 20 KB chat answered by 400 events, on 200 streams at 40 events a second", rig.Load{Streams: 200, EventRate: 40, Events: 400}, 20_000, 8, false, nil},
 		{"chat-2k", "2 KB chats on 32 busy connections", busy, 2000, 8, false, nil},
 		{"chat-2k-paced", "2 KB chats, 1,000 a second", paced(1000), 2000, 8, false, nil},
 		{"chat-100k", "100 KB chats on 32 busy connections", busy, 100_000, 8, false, nil},
@@ -43,12 +44,15 @@ func Cases() []Case {
 		{"streams-5000-100k", "5,000 streams begun by 100 KB chats", streams(5000, 2), 100_000, 8, false, ours},
 		{"chat-1m", "1 MB chats on 32 busy connections", busy, 1_000_000, 8, false, ours},
 		{"endpoints-80", "2 KB chats on 32 busy connections, over 80 endpoints", busy, 2000, 80, false, ours},
-		{Name: replayCase, About: "a chat trace over eight simulated engines", peers: routers},
+		{Name: replayCase, About: "a chat trace over eight simulated engines", peers: append(routers, kvAware)},
 	}
 }
 
 func (c *Case) unit() string {
-	if c.load.Streams > 0 {
+	switch {
+	case c.load.Events > 0:
+		return "turn"
+	case c.load.Streams > 0:
 		return "event"
 	}
 	return "request"

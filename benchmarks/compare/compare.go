@@ -149,6 +149,7 @@ func (r *run) survey(ctx context.Context) error {
 // peersOf lists the installed peers that take part in a case.
 func (r *run) peersOf(c *Case) []string {
 	return slices.DeleteFunc(Peers(), func(peer string) bool {
-		return r.programs[peer] == "" || !chosen(c.peers, peer) || peer == kernel && c.load.Streams == 0
+		return r.programs[peer] == "" || !chosen(c.peers, peer) || peer == kernel && c.load.Streams == 0 ||
+			peer == kvAware && c.Name != replayCase
 	})
 }

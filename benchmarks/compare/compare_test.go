@@ -43,12 +43,12 @@ func TestTargetsComeFromRatiosWithinRounds(t *testing.T) {
 	for _, want := range []string{
 		"nginx: absent",
 		"smg: it exited",
-		"chat-2k CPU per request ÷ HAProxy's 1.5 1.50 (1.00..2.00) met",
+		"chat-2k CPU per request ÷ HAProxy's 1.25 1.50 (1.00..2.00) MISSED",
 		"chat-2k CPU per request ÷ the better Rust router's 0.5 0.75 (0.50..2.00) MISSED",
 		"chat-100k CPU per request ÷ the better Rust router's 0.25 - not measured",
 		"added system CPU ÷ HAProxy's 0.7 0.25 met",
 		"added p50 ÷ HAProxy's 0.7 0.25 met",
-		"resident KB per stream 32 40.0 MISSED",
+		"resident KB per stream 12 40.0 MISSED",
 		"CPU ÷ that in streams-500 10 20.0 MISSED",
 		"memory ÷ that in streams-500 10 1.50 met",
 	} {
@@ -67,6 +67,78 @@ func TestOtherWorkVoidsWholeSystemTargets(t *testing.T) {
 		if void := strings.Contains(target.What, "added"); (target.Measured == nil) != (void || r.Targets[i].Measured == nil) {
 			t.Errorf("%+v", target)
 		}
+	}
+}
+
+func TestNothingIsJudgedOnASpreadThatCoversZero(t *testing.T) {
+	f := func(ours, theirs *Result, want string) {
+		t.Helper()
+		r := &Report{Cases: []CaseResult{{Name: "events-even", Streams: 200, Results: []*Result{rounds(direct, 0, 0, 0), ours, theirs}}}}
+		r.Targets = r.judge()
+		var table bytes.Buffer
+		r.Print(&table)
+		text := strings.Join(strings.Fields(table.String()), " ")
+		for _, figure := range []string{"added system CPU", "added p50"} {
+			if want := "kernel relay's " + figure + " ÷ HAProxy's 0.7 " + want; !strings.Contains(text, want) {
+				t.Errorf("no %q in:\n%s", want, &table)
+			}
+		}
+		for _, target := range r.Targets {
+			if target.Noise && (target.Met || target.Measured != nil) {
+				t.Errorf("noise was judged: %+v", target)
+			}
+		}
+	}
+	const notJudged = "- not judged: the spread covers zero"
+	f(rounds(kernel, 4, 8, 20), rounds(haproxy, 40, 40, 40), "0.20 (0.10..0.50) met")
+	f(rounds(kernel, -22, 6, 27), rounds(haproxy, 40, 40, 40), notJudged)
+	f(rounds(kernel, 0, 6, 27), rounds(haproxy, 40, 40, 40), notJudged)
+	f(rounds(kernel, -1, -2, -3), rounds(haproxy, 40, 40, 40), notJudged)
+	f(rounds(kernel, 4, 8, 20), rounds(haproxy, 40, -1, 40), notJudged)
+}
+
+func TestSystemCPUIsLeftOutWhereKernelThreadsAreHidden(t *testing.T) {
+	c := CaseResult{KernelUnseen: true, Results: []*Result{rounds(direct, 0), rounds(kernel, 10)}}
+	if system, process := c.series(kernel, systemCPU), c.series(kernel, processCPU); system != nil || process == nil {
+		t.Errorf("system CPU %v, process CPU %v", system, process)
+	}
+}
+
+func TestRunTimesSurviveThreadsThatComeAndGo(t *testing.T) {
+	before, after := runTimes{1: 100, 2: 900}, runTimes{1: 130, 3: 5}
+	if got := after.since(before); got != 35 {
+		t.Errorf("ran for %d, want 35", got)
+	}
+	if times := readRunTimes([]int{os.Getpid(), 1 << 23}); len(times) != 1 || times[os.Getpid()] <= 0 {
+		t.Errorf("run times %v", times)
+	}
+}
+
+func TestKernelThreadsAreToldFromPrograms(t *testing.T) {
+	threads := kernelThreads()
+	name, _ := os.ReadFile("/proc/2/comm") // absent or another program in a container
+	if slices.Contains(threads, 2) != (string(name) == "kthreadd\n") || slices.Contains(threads, os.Getpid()) {
+		t.Errorf("process 2 is %q, this is %d, and the kernel's are %v", name, os.Getpid(), threads)
+	}
+}
+
+func TestMarkdownHasMediansAndRatios(t *testing.T) {
+	r := sampleReport()
+	r.Cases[2].Results[1] = rounds(kernel, -1, 10, 10)
+	r.Cases[1].Results[2] = rounds(vllmRouter, 12_647, 12_647, 12_647)
+	page := string(r.Markdown())
+	for _, want := range []string{
+		"| Process CPU, µs | warmpath | haproxy | nginx | smg | vllm-router | warmpath ÷ haproxy |\n|---|---|---|---|---|---|---|\n",
+		"| A 2 KB request at peak rate | 30.0 | 20.0 |  | 40.0 | 90.0 | 1.50 (1.00 to 2.00) |\n",
+		"| A 100 KB request at peak rate | 1.00 |  |  |  | 12,600 | 0.00 (0.00 to 0.00) of vllm-router |\n",
+		"| Added system CPU | within noise |  | 40.0 | within noise |\n",
+	} {
+		if !strings.Contains(page, want) {
+			t.Errorf("no %q in:\n%s", want, page)
+		}
+	}
+	if strings.Contains(page, "turn") {
+		t.Errorf("a case that didn't run has a row:\n%s", page)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -34,7 +35,8 @@ func (r *run) measureCase(ctx context.Context, c *Case) (err error) {
 	}
 	defer func() { err = errors.Join(err, backend.Close()) }()
 
-	result := CaseResult{Name: c.Name, About: c.About, Unit: c.unit(), Streams: load.Streams, Saturated: load.Streams == 0 && load.Rate == 0}
+	result := CaseResult{Name: c.Name, About: c.About, Unit: c.unit(), Streams: load.Streams, KernelUnseen: len(kernelThreads()) == 0,
+		Saturated: load.Streams == 0 && load.Rate == 0}
 	var contenders []*contender
 	for _, peer := range slices.Concat([]string{direct}, r.peersOf(c)) {
 		k := &contender{Result: &Result{Peer: peer}, addr: backend.Addrs[0]}
@@ -128,26 +130,19 @@ func (r *run) profile(ctx context.Context, c *Case, k *contender) error {
 	return os.WriteFile(filepath.Join(r.ProfileDir, c.Name+"."+k.Peer+".pprof"), profile, 0o644)
 }
 
-// busyShare returns how much of the CPUs was in use, by anyone, during work.
-func (r *run) busyShare(work func() error) (float64, error) {
-	start := time.Now()
-	before, errBefore := idleTime(r.cpus)
-	err := work()
-	after, errAfter := idleTime(r.cpus)
-	return 1 - (after-before).Seconds()/time.Since(start).Seconds()/float64(len(r.cpus)), errors.Join(errBefore, err, errAfter)
-}
-
 // reading is the counters at one moment.
 type reading struct {
-	at            time.Time
-	units         int64
-	process, idle time.Duration
+	at         time.Time
+	units      int64
+	proxy, rig time.Duration
+	kernel     runTimes
 }
 
-func (r *run) read(g *rig.Generator, pids []int) (reading, error) {
-	idle, idleErr := idleTime(r.cpus)
-	process, err := CPUTime(pids)
-	return reading{time.Now(), g.Units(), process, idle}, errors.Join(idleErr, err)
+func read(g *rig.Generator, proxy, kernelThreads []int) (reading, error) {
+	kernel := readRunTimes(kernelThreads)
+	proxyTime, errProxy := CPUTime(proxy)
+	rigTime, errRig := CPUTime([]int{os.Getpid()})
+	return reading{time.Now(), g.Units(), proxyTime, rigTime, kernel}, errors.Join(errProxy, errRig)
 }
 
 // measure runs the load through k, and observes it for as long as window takes.
@@ -185,18 +180,21 @@ func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generat
 	}
 
 	metricsBefore, errScrapeBefore := scrape()
+	threads := kernelThreads()
 	g.Record(true)
-	before, errBefore := r.read(g, pids)
+	before, errBefore := read(g, pids, threads)
 	errWindow := window()
-	after, errAfter := r.read(g, pids)
+	after, errAfter := read(g, pids, threads)
 	g.Record(false)
+	// Listing the threads takes milliseconds, so workers that the kernel has started meanwhile are read afterwards.
+	maps.Copy(after.kernel, readRunTimes(slices.DeleteFunc(kernelThreads(), func(pid int) bool { return slices.Contains(threads, pid) })))
 	resident, errResident := residentBytes(pids)
 	metricsAfter, errScrapeAfter := scrape()
 	if err := errors.Join(errScrapeBefore, errBefore, errWindow, errAfter, errResident, errScrapeAfter); err != nil {
 		return Round{}, err
 	}
 
-	units, elapsed := float64(after.units-before.units), after.at.Sub(before.at)
+	units, elapsed := float64(after.units-before.units)/float64(max(1, c.load.Events)), after.at.Sub(before.at)
 	if units == 0 {
 		return Round{}, fmt.Errorf("no %s came through in %v", c.unit(), elapsed)
 	}
@@ -208,11 +206,13 @@ func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generat
 	if k.Peer == kernel && grown("warmpath_fastpath_relayed_bytes_total") == 0 {
 		return Round{}, fmt.Errorf("%w: the kernel relayed nothing (it needs CAP_BPF and CAP_NET_ADMIN)", errInactive)
 	}
-	busy := elapsed*time.Duration(len(r.cpus)) - (after.idle - before.idle)
+	proxyTime, kernelTime := after.proxy-before.proxy, after.kernel.since(before.kernel)
+	micros := func(d time.Duration) float64 { return d.Seconds() * 1e6 / units }
 	return Round{
 		PerSecond:        units / elapsed.Seconds(),
-		ProcessCPUMicros: (after.process - before.process).Seconds() * 1e6 / units,
-		SystemCPUMicros:  busy.Seconds() * 1e6 / units,
+		ProcessCPUMicros: micros(proxyTime),
+		SystemCPUMicros:  micros(proxyTime + kernelTime + after.rig - before.rig),
+		KernelCPUMicros:  micros(kernelTime),
 		ResidentBytes:    resident,
 		IdleBytes:        k.idleBytes,
 		Allocations:      grown("go_memstats_mallocs_total") / units,

@@ -9,6 +9,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+
+	"warmpath/benchmarks/compare/rig"
+	"warmpath/benchmarks/engine/publish"
+	"warmpath/benchmarks/replay"
 )
 
 // Peers, in the order of the tables.
@@ -20,11 +24,14 @@ const (
 	haproxy    = "haproxy"
 	nginx      = "nginx"
 	vllmRouter = "vllm-router"
+	kvAware    = "vllm-router-kv" // its kv_aware policy, which needs engines that publish KV events
 	smg        = "smg"
 )
 
 // Peers lists what can be compared.
-func Peers() []string { return []string{warmpath, kernel, baseline, haproxy, nginx, vllmRouter, smg} }
+func Peers() []string {
+	return []string{warmpath, kernel, baseline, haproxy, nginx, vllmRouter, kvAware, smg}
+}
 
 func isOurs(peer string) bool { return strings.HasPrefix(peer, warmpath) }
 
@@ -32,7 +39,8 @@ func isOurs(peer string) bool { return strings.HasPrefix(peer, warmpath) }
 type site struct {
 	dir         string
 	port, admin int
-	endpoints   []string // host:port
+	endpoints   []string          // host:port
+	publishers  []publish.Options // of each endpoint's KV events, if it has them
 	threads     int
 	connections int // the most that clients open
 	streams     bool
@@ -45,6 +53,9 @@ func (s *site) adminAddr() string { return "127.0.0.1:" + strconv.Itoa(s.admin) 
 
 // locate returns the peer's program, or "" if it isn't installed.
 func (o *Options) locate(peer string) string {
+	if peer == kvAware {
+		peer = vllmRouter
+	}
 	candidates := []string{filepath.Join(o.PeerDir, peer), peer, "/usr/sbin/" + peer}
 	switch {
 	case peer == baseline:
@@ -64,6 +75,8 @@ func (o *Options) locate(peer string) string {
 func version(ctx context.Context, peer, program string) string {
 	args := []string{program, "-v"}
 	switch {
+	case peer == kvAware:
+		return version(ctx, vllmRouter, program)
 	case isOurs(peer):
 		args[1] = "version"
 	case peer == vllmRouter || peer == smg:
@@ -85,7 +98,11 @@ func (s *site) arguments(peer string) ([]string, error) {
 	for _, endpoint := range s.endpoints {
 		urls = append(urls, "http://"+endpoint)
 	}
-	rust := slices.Concat([]string{"--host", "127.0.0.1", "--port", strconv.Itoa(s.port), "--policy", "cache_aware",
+	policy := "cache_aware"
+	if peer == kvAware {
+		policy = "kv_aware"
+	}
+	rust := slices.Concat([]string{"--host", "127.0.0.1", "--port", strconv.Itoa(s.port), "--policy", policy,
 		"--prometheus-host", "127.0.0.1", "--prometheus-port", strconv.Itoa(s.admin), "--log-level", "error",
 		"--worker-startup-check-interval", "1", "--worker-urls"}, urls)
 	config := filepath.Join(s.dir, "peer.conf")
@@ -97,6 +114,11 @@ func (s *site) arguments(peer string) ([]string, error) {
 		return []string{"-p", s.dir, "-e", "stderr", "-c", config}, os.WriteFile(config, s.nginxConfig(), 0o600)
 	case vllmRouter:
 		return rust, nil
+	case kvAware:
+		for i, p := range s.publishers {
+			rust = append(rust, "--kv-event-source", urls[i]+"="+p.Bind, "--kv-event-replay-source", urls[i]+"="+p.Replay)
+		}
+		return append(rust, "--kv-event-model", rig.Model, "--kv-event-block-size", strconv.Itoa(replay.SocketBlockTokens)), nil
 	case smg:
 		if s.speedup > 1 {
 			// Its timers shrink with the trace's time, or it would route on loads that are minutes old.

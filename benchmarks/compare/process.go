@@ -11,13 +11,10 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"warmpath/benchmarks/compare/rig"
 	"warmpath/benchmarks/load"
@@ -120,35 +117,6 @@ func (p *process) stop() {
 	}
 }
 
-// family returns the process and its descendants.
-func family(pid int) []int {
-	pids := []int{pid}
-	lists, _ := filepath.Glob(fmt.Sprintf("/proc/%d/task/*/children", pid))
-	for _, list := range lists {
-		text, _ := os.ReadFile(list) // a thread that has ended has no children
-		for field := range strings.FieldsSeq(string(text)) {
-			if child, err := strconv.Atoi(field); err == nil {
-				pids = append(pids, family(child)...)
-			}
-		}
-	}
-	return pids
-}
-
-// CPUTime reads the processes' CPU clocks, which count nanoseconds where /proc counts ticks.
-func CPUTime(pids []int) (time.Duration, error) {
-	var total time.Duration
-	for _, pid := range pids {
-		const schedulerClock = 2 // as clock_getcpuclockid(3) builds it
-		var t unix.Timespec
-		if err := unix.ClockGettime(int32(^pid<<3|schedulerClock), &t); err != nil {
-			return 0, fmt.Errorf("read the CPU clock of process %d: %w", pid, err)
-		}
-		total += time.Duration(t.Nano())
-	}
-	return total, nil
-}
-
 func residentBytes(pids []int) (float64, error) {
 	var total float64
 	for _, pid := range pids {
@@ -163,21 +131,6 @@ func residentBytes(pids []int) (float64, error) {
 		total += float64(resident * os.Getpagesize())
 	}
 	return total, nil
-}
-
-// idleTime sums the given CPUs' idle time. A tickless kernel measures it exactly, whereas it only samples busy
-// time, which misses work that is done in step with timers.
-func idleTime(cpus []int) (time.Duration, error) {
-	text, err := os.ReadFile("/proc/stat")
-	var ticks int
-	for line := range strings.Lines(string(text)) {
-		var cpu, busy, idle, iowait int
-		if _, err := fmt.Sscanf(line, "cpu%d %d %d %d %d %d", &cpu, &busy, &busy, &busy, &idle, &iowait); err == nil &&
-			!strings.HasPrefix(line, "cpu ") && slices.Contains(cpus, cpu) {
-			ticks += idle + iowait
-		}
-	}
-	return time.Duration(ticks) * 10 * time.Millisecond, err
 }
 
 func (p *process) getAdmin(ctx context.Context, path string) ([]byte, error) {

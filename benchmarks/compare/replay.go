@@ -33,7 +33,7 @@ type ReplayResult struct {
 // bestForm is the request form in which the peer finds prefixes best.
 func bestForm(peer string) replay.Form {
 	switch peer {
-	case vllmRouter:
+	case vllmRouter, kvAware:
 		return replay.FormTokens // given text, it has every engine tokenize it, and gives up after a second
 	case smg:
 		return replay.FormCompletion
@@ -59,7 +59,7 @@ func (r *run) replayTrace(ctx context.Context, c *Case) error {
 }
 
 func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
-	fleet, err := replay.StartFleet(replay.Fleet{}, r.ReplaySpeedup, "")
+	fleet, err := replay.StartFleet(replay.Fleet{Publishes: result.Peer == kvAware}, r.ReplaySpeedup, "")
 	if err != nil {
 		return err
 	}
@@ -67,6 +67,9 @@ func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 	for _, server := range fleet {
 		defer server.Close()
 		s.endpoints = append(s.endpoints, server.Addr)
+		if p := server.Publisher(0); p != nil {
+			s.publishers = append(s.publishers, p.Options)
+		}
 	}
 	p, err := r.start(ctx, result.Peer, s)
 	if err != nil {
@@ -81,6 +84,14 @@ func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
 		result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
 		return err
 	})
+	if err != nil || result.Peer != kvAware {
+		return err
+	}
+	// With an empty index it would balance by load alone, and say nothing.
+	metrics, err := p.getAdmin(ctx, "/metrics")
+	if err == nil && sumSeries(metrics, `vllm_router_kv_placement_lookups_total{result="hit"}`) == 0 {
+		return fmt.Errorf("%w: no lookup found a block from the engines' KV events", errInactive)
+	}
 	return err
 }
 

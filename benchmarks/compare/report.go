@@ -34,6 +34,8 @@ type CaseResult struct {
 	Unit      string `json:"unit"` // what CPU is counted per
 	Streams   int    `json:"streams,omitempty"`
 	Saturated bool   `json:"saturated"` // the rate is the peak, and latency only shows the queue
+	// KernelUnseen says that the kernel's threads were hidden, as in a container, so system CPU is unknown.
+	KernelUnseen bool `json:"kernel_unseen,omitempty"`
 	// Background is the largest share of the CPUs that was in use, with no load, before a round.
 	Background float64   `json:"background"`
 	Results    []*Result `json:"results"`
@@ -54,7 +56,8 @@ type Result struct {
 type Round struct {
 	PerSecond        float64 `json:"per_second"`
 	ProcessCPUMicros float64 `json:"process_cpu_us"`
-	SystemCPUMicros  float64 `json:"system_cpu_us"`
+	SystemCPUMicros  float64 `json:"system_cpu_us"` // the proxy, the rig and the kernel's threads
+	KernelCPUMicros  float64 `json:"kernel_threads_cpu_us"`
 	P50Micros        float64 `json:"p50_us"`
 	P99Micros        float64 `json:"p99_us"`
 	ResidentBytes    float64 `json:"resident_bytes"`
@@ -103,6 +106,7 @@ const (
 	processCPU = "process_cpu_us"
 	systemCPU  = "added_system_cpu_us"
 	addedP50   = "added_p50_us"
+	perSecond  = "per_second"
 	memory     = "resident_mb"
 	perStream  = "kb_per_stream"
 )
@@ -110,12 +114,12 @@ const (
 func figures() []figure {
 	return []figure{
 		{processCPU, "process CPU µs", func(_ *CaseResult, r, _ Round) (float64, bool) { return r.ProcessCPUMicros, true }},
-		{systemCPU, "+system CPU µs", func(_ *CaseResult, r, bare Round) (float64, bool) {
-			return r.SystemCPUMicros - bare.SystemCPUMicros, true
+		{systemCPU, "+system CPU µs", func(c *CaseResult, r, bare Round) (float64, bool) {
+			return r.SystemCPUMicros - bare.SystemCPUMicros, !c.KernelUnseen
 		}},
 		{addedP50, "+p50 µs", func(c *CaseResult, r, bare Round) (float64, bool) { return r.P50Micros - bare.P50Micros, !c.Saturated }},
 		{"added_p99_us", "+p99 µs", func(c *CaseResult, r, bare Round) (float64, bool) { return r.P99Micros - bare.P99Micros, !c.Saturated }},
-		{"per_second", "per second", func(_ *CaseResult, r, _ Round) (float64, bool) { return r.PerSecond, true }},
+		{perSecond, "per second", func(_ *CaseResult, r, _ Round) (float64, bool) { return r.PerSecond, true }},
 		{memory, "memory MB", func(_ *CaseResult, r, _ Round) (float64, bool) { return r.ResidentBytes / 1e6, true }},
 		{perStream, "KB per stream", func(c *CaseResult, r, _ Round) (float64, bool) {
 			return (r.ResidentBytes - r.IdleBytes) / 1e3 / float64(c.Streams), c.Streams > 0
@@ -146,7 +150,7 @@ func (c *CaseResult) summarize() {
 	for _, result := range c.Results {
 		result.Summary = map[string]Spread{}
 		for _, f := range figures() {
-			if values := c.series(result.Peer, f.key); values != nil && (result.Peer != direct || f.key == "per_second") {
+			if values := c.series(result.Peer, f.key); values != nil && (result.Peer != direct || f.key == perSecond) {
 				result.Summary[f.key] = spreadOf(values)
 			}
 		}
@@ -199,6 +203,9 @@ func (c *CaseResult) print(w io.Writer) {
 	fmt.Fprintf(w, "\n%s: %s (per %s)\n", c.Name, c.About, c.Unit)
 	if c.disturbed() {
 		fmt.Fprintf(w, "Other work took up to %.0f%% of the CPUs: system CPU, latency and rate mean little.\n", 100*c.Background)
+	}
+	if c.KernelUnseen {
+		fmt.Fprintln(w, "The kernel's threads can't be seen from here, so system CPU is left out.")
 	}
 	shown := slices.DeleteFunc(figures(), func(f figure) bool {
 		return !slices.ContainsFunc(c.Results, func(r *Result) bool { _, has := r.Summary[f.key]; return has })

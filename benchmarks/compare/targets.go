@@ -12,21 +12,40 @@ type Target struct {
 	Case  string  `json:"case"`
 	What  string  `json:"what"`
 	Limit float64 `json:"limit"`
-	// Measured is nil if the run lacks a figure that the target needs.
+	// Measured is nil if the run lacks a figure that the target needs, or if the figure is noise.
 	Measured *Spread `json:"measured"`
-	Met      bool    `json:"met"` // by the median
+	// Noise says that the rounds of a figure that the target needs reach zero or below. Nothing is judged on that.
+	Noise bool `json:"noise,omitempty"`
+	Met   bool `json:"met"` // by the median
 }
 
-// ratios divides round by round. It is nil if either side is missing, or if noise has left a divisor that isn't positive.
-func ratios(ours, theirs []float64) []float64 {
-	if len(ours) == 0 || len(ours) != len(theirs) || slices.Min(theirs) <= 0 {
-		return nil
+// estimate is a figure's value in each round. It has none if the figure is missing or is noise.
+type estimate struct {
+	rounds []float64
+	noise  bool
+}
+
+// cost takes a figure that can only be positive. One that isn't in every round is smaller than its own error.
+func cost(rounds []float64) estimate {
+	if len(rounds) > 0 && slices.Min(rounds) <= 0 {
+		return estimate{noise: true}
+	}
+	return estimate{rounds: rounds}
+}
+
+// ratios divides two costs round by round.
+func ratios(ours, theirs []float64) estimate {
+	if len(ours) == 0 || len(ours) != len(theirs) {
+		return estimate{}
+	}
+	if cost(ours).noise || cost(theirs).noise {
+		return estimate{noise: true}
 	}
 	result := make([]float64, len(ours))
 	for i := range ours {
 		result[i] = ours[i] / theirs[i]
 	}
-	return result
+	return estimate{rounds: result}
 }
 
 func (r *Report) series(name, peer, key string) []float64 {
@@ -52,49 +71,50 @@ func (r *Report) betterRust(name string) []float64 {
 // judge lists the targets of the cases that ran.
 func (r *Report) judge() []Target {
 	var targets []Target
-	add := func(name, what string, limit float64, values []float64) {
+	add := func(name, what string, limit float64, e estimate) {
 		if r.series(name, direct, processCPU) == nil {
 			return
 		}
-		target := Target{Case: name, What: what, Limit: limit}
-		if values != nil {
-			target.Measured = new(spreadOf(values))
+		target := Target{Case: name, What: what, Limit: limit, Noise: e.noise}
+		if e.rounds != nil {
+			target.Measured = new(spreadOf(e.rounds))
 			target.Met = target.Measured.Median <= limit
 		}
 		targets = append(targets, target)
 	}
-	overHAProxy := func(name, peer, key string) []float64 {
+	overHAProxy := func(name, peer, key string) estimate {
 		return ratios(r.series(name, peer, key), r.series(name, haproxy, key))
 	}
-	overRust := func(name string) []float64 { return ratios(r.series(name, warmpath, processCPU), r.betterRust(name)) }
+	overRust := func(name string) estimate { return ratios(r.series(name, warmpath, processCPU), r.betterRust(name)) }
 
+	for _, t := range []struct{ name, unit string }{{"turn", "turn"}, {"events-even", "event"}} {
+		add(t.name, "CPU per "+t.unit+" ÷ HAProxy's", 0.8, overHAProxy(t.name, warmpath, processCPU))
+		add(t.name, "added p50 ÷ HAProxy's", 1, overHAProxy(t.name, warmpath, addedP50))
+	}
 	for _, t := range []struct {
 		name          string
 		haproxy, rust float64
-	}{{"chat-2k", 1.5, 0.5}, {"chat-2k-paced", 1.5, 0.5}, {"chat-100k", 2.5, 0.25}, {"chat-100k-paced", 2.5, 0.25}} {
+	}{{"chat-2k", 1.25, 0.5}, {"chat-2k-paced", 1.25, 0.5}, {"chat-100k", 2, 0.25}, {"chat-100k-paced", 2, 0.25}} {
 		add(t.name, "CPU per request ÷ HAProxy's", t.haproxy, overHAProxy(t.name, warmpath, processCPU))
 		add(t.name, "CPU per request ÷ the better Rust router's", t.rust, overRust(t.name))
 	}
-	add("exact-100k", "CPU per request ÷ the better Rust router's", 1, overRust("exact-100k"))
-	for _, name := range []string{"events-even", "events-burst"} {
-		add(name, "CPU per event ÷ HAProxy's", 1.15, overHAProxy(name, warmpath, processCPU))
-	}
+	add("exact-100k", "CPU per request ÷ the better Rust router's", 0.4, overRust("exact-100k"))
+	add("events-burst", "CPU per event ÷ HAProxy's", 1.15, overHAProxy("events-burst", warmpath, processCPU))
 	add("events-even", "kernel relay's added system CPU ÷ HAProxy's", 0.7, overHAProxy("events-even", kernel, systemCPU))
 	add("events-even", "kernel relay's added p50 ÷ HAProxy's", 0.7, overHAProxy("events-even", kernel, addedP50))
-	for _, name := range []string{"streams-5000", "streams-5000-100k"} {
-		add(name, "resident KB per stream", 32, r.series(name, warmpath, perStream))
-	}
+	add("streams-5000", "resident KB per stream", 12, cost(r.series("streams-5000", warmpath, perStream)))
+	add("streams-5000-100k", "resident KB per stream", 32, cost(r.series("streams-5000-100k", warmpath, perStream)))
 
 	for _, t := range []struct {
 		large, small string
 		units        float64 // how many times more the large case has of what CPU is counted per
 	}{{"chat-1m", "chat-100k", 1}, {"streams-5000", "streams-500", 10}, {"endpoints-80", "chat-2k", 1}} {
-		growth := func(key string) []float64 {
+		growth := func(key string) estimate {
 			return ratios(r.series(t.large, warmpath, key), r.series(t.small, warmpath, key))
 		}
 		cpu := growth(processCPU)
-		for i := range cpu {
-			cpu[i] *= t.units
+		for i := range cpu.rounds {
+			cpu.rounds[i] *= t.units
 		}
 		add(t.large, "CPU ÷ that in "+t.small, 10, cpu)
 		add(t.large, "memory ÷ that in "+t.small, 10, growth(memory))
@@ -110,10 +130,13 @@ func printTargets(w io.Writer, targets []Target) {
 	fmt.Fprint(table, "\ncase\ttarget\tat most\tmeasured\t\n")
 	for _, t := range targets {
 		measured, verdict := "-", "not measured"
-		if t.Measured != nil {
-			if measured, verdict = t.Measured.String(), "MISSED"; t.Met {
-				verdict = "met"
-			}
+		switch {
+		case t.Noise:
+			verdict = "not judged: the spread covers zero"
+		case t.Met:
+			measured, verdict = t.Measured.String(), "met"
+		case t.Measured != nil:
+			measured, verdict = t.Measured.String(), "MISSED"
 		}
 		fmt.Fprintf(table, "%s\t%s\t%g\t%s\t%s\n", t.Case, t.What, t.Limit, measured, verdict)
 	}

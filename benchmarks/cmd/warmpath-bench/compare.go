@@ -56,7 +56,7 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 		opts.ReplayForm, err = replay.ParseForm(name)
 		return err
 	})
-	out := flags.String("out", "", "a `folder` for compare.json, compare.txt and compare.svg")
+	out := flags.String("out", "", "a `folder` for compare.json, compare.txt, compare.md and compare.svg")
 	profile := flags.Bool("profile", false, "also leave warmpath's CPU profile for each case in --out")
 	asJSON := flags.Bool("json", false, "print JSON")
 	if err := e.parse(flags, args); err != nil {
@@ -108,7 +108,9 @@ func saveReport(report *compare.Report, dir string) error {
 	var table bytes.Buffer
 	report.Print(&table)
 	document, err := json.MarshalIndent(report, "", "  ")
-	for name, content := range map[string][]byte{"compare.json": document, "compare.txt": table.Bytes(), "compare.svg": report.Plot()} {
+	for name, content := range map[string][]byte{
+		"compare.json": document, "compare.txt": table.Bytes(), "compare.md": report.Markdown(), "compare.svg": report.Plot(),
+	} {
 		err = errors.Join(err, os.WriteFile(filepath.Join(dir, name), content, 0o644))
 	}
 	return err

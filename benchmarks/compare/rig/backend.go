@@ -53,7 +53,7 @@ func eventChunk() []byte {
 }
 
 // Backend stands for several engines that answer at once. It answers a POST to a completions route with a
-// short completion or, if its load has streams, with a stream that lasts until it is told to end.
+// short completion or, if its load has streams, with a stream.
 type Backend struct {
 	// Addrs are the engines' loopback addresses.
 	Addrs []string
@@ -69,7 +69,7 @@ type Backend struct {
 	tokensBefore, tokensAfter []byte
 	tokenized                 int
 
-	streams []*backendConn
+	streams []*backendConn // nil between the end of an answer and the request that takes its place
 	cursor  int
 	due     time.Duration
 	ending  atomic.Bool  // set by the generator
@@ -85,6 +85,7 @@ type backendConn struct {
 	reply    []byte // set from the head until the body ends
 	streams  bool   // the reply begins a stream
 	event    []byte
+	left     int    // events before the answer ends, if the load's answers do
 	ownToken []byte // set if the reply is from the render route
 }
 
@@ -245,13 +246,44 @@ func (b *Backend) answerIfRead(c *backendConn) error {
 		return b.loop.send(&c.socket, reply)
 	}
 	c.event = slices.Clone(b.event)
-	b.streams = append(b.streams, c)
+	b.seat(c)
 	return b.loop.send(&c.socket, b.streamHead, b.stamp(c))
+}
+
+// seat gives a new stream its place in the order of events.
+func (b *Backend) seat(c *backendConn) {
+	if len(b.streams) == b.load.Streams {
+		if at := slices.Index(b.streams, nil); at >= 0 {
+			b.streams[at], c.left = c, b.load.Events
+			return
+		}
+	}
+	// The first answers are of every length, so that the later ones begin at an even rate.
+	b.streams = append(b.streams, c)
+	c.left = max(1, b.load.Events*len(b.streams)/b.load.Streams)
+}
+
+// advance sends the stream at the cursor its next event, or its end.
+func (b *Backend) advance() {
+	c := b.streams[b.cursor]
+	if c == nil || c.fd < 0 || c.blocked {
+		return
+	}
+	next := b.streamEnding
+	if b.load.Events == 0 || c.left > 0 {
+		next = b.stamp(c)
+	} else {
+		b.streams[b.cursor] = nil
+	}
+	if b.loop.send(&c.socket, next) != nil {
+		b.loop.remove(&c.socket)
+	}
 }
 
 func (b *Backend) stamp(c *backendConn) []byte {
 	putStamp(c.event[b.stampAt:], uint64(clock()))
 	b.events.Add(1)
+	c.left--
 	return c.event
 }
 
@@ -259,7 +291,7 @@ func (b *Backend) stamp(c *backendConn) []byte {
 func (b *Backend) tick(now time.Duration) (time.Duration, error) {
 	if b.ending.Load() {
 		b.streams = slices.DeleteFunc(b.streams, func(c *backendConn) bool {
-			return c.fd < 0 || !c.blocked && b.loop.send(&c.socket, b.streamEnding) == nil
+			return c == nil || c.fd < 0 || !c.blocked && b.loop.send(&c.socket, b.streamEnding) == nil
 		})
 	}
 	if b.load.Streams == 0 || len(b.streams) < b.load.Streams {
@@ -269,9 +301,7 @@ func (b *Backend) tick(now time.Duration) (time.Duration, error) {
 	period := time.Duration(float64(time.Second) / b.load.EventRate)
 	b.due = max(b.due, now-period)
 	for b.due <= now {
-		if c := b.streams[b.cursor]; c.fd >= 0 && !c.blocked && b.loop.send(&c.socket, b.stamp(c)) != nil {
-			b.loop.remove(&c.socket)
-		}
+		b.advance()
 		b.cursor = (b.cursor + 1) % b.load.Streams
 		if !b.load.Burst {
 			b.due += period / time.Duration(b.load.Streams)

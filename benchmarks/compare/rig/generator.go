@@ -23,7 +23,7 @@ const maxOpening = 32
 // Body is a chat request with a gap, which each request fills with 16 digits of its own.
 type Body struct{ Before, After []byte }
 
-// Load is what goes through a proxy: requests, or the events of streams that stay open.
+// Load is what goes through a proxy: requests, or the events of streams.
 type Load struct {
 	Bodies []Body // taken in turn
 
@@ -33,6 +33,8 @@ type Load struct {
 	Streams   int
 	EventRate float64 // per second on each stream
 	Burst     bool    // every stream's event at the same moment
+	// Events is the length of an answer, after which its client asks again. With 0, streams stay open.
+	Events int
 }
 
 // Generator drives one load through one address.
@@ -66,7 +68,8 @@ type clientConn struct {
 	gap      [stampDigits]byte
 	stamp    []byte // digits of a stamp that is being read; nil between stamps
 	stampBuf [stampDigits]byte
-	started  bool // an event has come
+	answers  int // that have ended
+	events   int // of the current answer
 }
 
 // StartGenerator begins to send the backend's load to addr, which leads to that backend.
@@ -218,12 +221,15 @@ func (g *Generator) read(c *clientConn) error {
 		return nil
 	}
 	c.inBody = false
-	if g.load.Streams == 0 {
+	switch {
+	case g.load.Streams == 0:
 		g.count(c.sentAt)
-		g.idle = append(g.idle, c)
-	} else if !g.finishing.Load() {
+	case g.finishing.Load():
+	case g.load.Events == 0 || c.answers > 0 && c.events != g.load.Events:
 		return errors.New("a stream ended early")
 	}
+	c.answers, c.events = c.answers+1, 0
+	g.idle = append(g.idle, c)
 	g.busy.Add(-1)
 	return nil
 }
@@ -247,8 +253,8 @@ func (g *Generator) readStamps(c *clientConn, content []byte) error {
 		}
 		c.stamp = nil
 		g.count(time.Duration(sentAt))
-		if !c.started {
-			c.started = true
+		c.events++
+		if c.answers == 0 && c.events == 1 {
 			g.streaming.Add(1)
 		}
 	}

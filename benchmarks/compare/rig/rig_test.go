@@ -113,6 +113,42 @@ func TestEventsAreAccountedFor(t *testing.T) {
 	}, "arrived")
 }
 
+func TestTurnsHaveTheStatedLength(t *testing.T) {
+	load := Load{Bodies: bodies(10), Streams: 2, EventRate: 200, Events: 4}
+	var mu sync.Mutex
+	var answers []*bytes.Buffer
+	_, err := through(t, load, func(p *httputil.ReverseProxy) {
+		p.ModifyResponse = func(r *http.Response) error {
+			mu.Lock()
+			defer mu.Unlock()
+			answers = append(answers, new(bytes.Buffer))
+			r.Body = changedBody{io.TeeReader(r.Body, answers[len(answers)-1]), r.Body}
+			return nil
+		}
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	lengths := map[int]int{}
+	for _, answer := range answers {
+		lengths[bytes.Count(answer.Bytes(), []byte{stampMarker})]++
+	}
+	// One first answer is half as long, and the end of the run may cut the last two.
+	if lengths[2] == 0 || lengths[4] < max(8, len(answers)-3) {
+		t.Errorf("answers by their number of events: %v", lengths)
+	}
+
+	_, err = through(t, load, func(p *httputil.ReverseProxy) {
+		p.ModifyResponse = func(r *http.Response) error {
+			r.Body = changedBody{io.LimitReader(r.Body, 3*eventBytes), r.Body}
+			return nil
+		}
+	})
+	if err == nil {
+		t.Error("answers that lack their last event passed")
+	}
+}
+
 func TestAnErrorStatusFailsTheRun(t *testing.T) {
 	_, err := through(t, Load{Bodies: bodies(10), Connections: 1}, func(p *httputil.ReverseProxy) {
 		p.ModifyResponse = func(r *http.Response) error {
