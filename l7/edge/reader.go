@@ -83,7 +83,7 @@ func (c *Conn) hold(data []byte) {
 		c.dropped = &http1.Error{Status: 429, Cause: fmt.Sprintf(
 			"more than %d bytes were pipelined behind an unanswered request: send this one again", maxPipelinedBytes)}
 	case !c.backlog.append(c.server, data):
-		c.dropped = c.errMemory()
+		c.dropped = c.server.errMemory()
 	default:
 		return
 	}
@@ -170,12 +170,16 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 			c.link.offer([]byte("HTTP/1.1 100 Continue\r\n\r\n"))
 		}
 	}
-	// Making room now saves copying later, but bodies that never come mustn't crowd out real ones.
-	if r.Length > 0 && c.server.buffered.Load() < int64(limits.BufferedBytes/4) {
-		c.body.grow(c.server, int(min(r.Length, trustedLength, int64(limits.BufferedBytes/4))))
-	}
+	c.body.expect(c.server, r.Length)
 	c.framing, c.framed, c.phase = http1.RequestBody(&r.Request), 0, readingBody
 	return data, nil
+}
+
+// expect makes room now, which saves copying later. But bodies that never come mustn't crowd out real ones.
+func (b *buffer) expect(s *Server, length int64) {
+	if share := int64(s.limits.Load().BufferedBytes / 4); length > 0 && s.buffered.Load() < share {
+		b.grow(s, int(min(length, trustedLength, share)))
+	}
 }
 
 func (c *Conn) readBody(data []byte) ([]byte, *http1.Error) {
@@ -189,7 +193,7 @@ func (c *Conn) readBody(data []byte) ([]byte, *http1.Error) {
 		case len(c.body.bytes)+len(content) > limits.BodyBytes, c.framed > 8*limits.BodyBytes+http1.MaxHeadBytes:
 			return nil, errTooLarge(limits)
 		case !c.body.append(c.server, content):
-			return nil, c.errMemory()
+			return nil, c.server.errMemory()
 		}
 	}
 	if c.framing.Done() {
@@ -230,11 +234,17 @@ func (c *Conn) CountCopies(bytes int) {
 
 // Inflate replaces a gzip body by its content, within the same limits as any other body.
 func (c *Conn) Inflate() *http1.Error {
+	err := c.body.inflate(c.server)
+	c.request.Body = c.body.bytes
+	return err
+}
+
+func (b *buffer) inflate(s *Server) *http1.Error {
 	var plain buffer
-	defer func() { plain.free(c.server) }()
-	limits := c.server.limits.Load()
+	defer func() { plain.free(s) }()
+	limits := s.limits.Load()
 	piece := make([]byte, 32<<10)
-	zipped, err := gzip.NewReader(bytes.NewReader(c.request.Body))
+	zipped, err := gzip.NewReader(bytes.NewReader(b.bytes))
 	if errors.Is(err, io.EOF) {
 		err = io.ErrUnexpectedEOF
 	}
@@ -244,15 +254,14 @@ func (c *Conn) Inflate() *http1.Error {
 		if len(plain.bytes)+n > limits.BodyBytes {
 			return errTooLarge(limits)
 		}
-		if !plain.append(c.server, piece[:n]) {
-			return c.errMemory()
+		if !plain.append(s, piece[:n]) {
+			return s.errMemory()
 		}
 	}
 	if !errors.Is(err, io.EOF) {
 		return &http1.Error{Status: 400, Cause: "the body is not valid gzip: " + err.Error()}
 	}
-	c.body, plain = plain, c.body
-	c.request.Body = c.body.bytes
+	*b, plain = plain, *b
 	return nil
 }
 
@@ -260,7 +269,7 @@ func errTooLarge(l *Limits) *http1.Error {
 	return &http1.Error{Status: 413, Cause: fmt.Sprintf("the request body is larger than the limit of %d bytes", l.BodyBytes)}
 }
 
-func (c *Conn) errMemory() *http1.Error {
+func (s *Server) errMemory() *http1.Error {
 	return &http1.Error{Status: 429, Cause: fmt.Sprintf(
-		"the limit of %d bytes for all buffered requests is reached", c.server.limits.Load().BufferedBytes)}
+		"the limit of %d bytes for all buffered requests is reached", s.limits.Load().BufferedBytes)}
 }

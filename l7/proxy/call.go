@@ -45,7 +45,7 @@ func (e *Engines) Call(ctx context.Context, to *router.Member, request router.Ca
 		c.head = http1.AppendField(c.head, "Authorization", request.Authorization)
 	}
 	if request.Method != http.MethodGet {
-		c.head = http1.AppendNumber(append(c.head, jsonField...), "Content-Length", int64(len(request.Body)))
+		c.head = http1.AppendNumber(append(c.head, router.JSONField...), "Content-Length", int64(len(request.Body)))
 	}
 	c.head = append(c.head, "\r\n"...)
 	first, _, err := c.roundTrip(request.Body)

@@ -1,15 +1,11 @@
 package proxy
 
 import (
-	"encoding/binary"
-	"encoding/hex"
-	"math/rand/v2"
 	"net/http"
 	"runtime/debug"
 	"time"
 
 	"warmpath/l7/edge"
-	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
@@ -51,7 +47,7 @@ type visit struct {
 // Serve implements edge.Handler.
 func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
 	x := p.exchanges.Get().(*exchange)
-	x.visit = visit{proxy: p, conn: c, request: r, id: requestID(r, &x.idSpace)}
+	x.visit = visit{proxy: p, conn: c, request: r, id: router.RequestID(&r.Request, &x.idSpace)}
 	x.record.EndedBy, x.record.CachedTokens = record.EndedComplete, -1
 	x.response.Reset(c)
 	defer func() {
@@ -70,16 +66,6 @@ func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
 	return
 }
 
-func requestID(r *edge.Request, space *[32]byte) []byte {
-	if id := r.Header.Get("x-request-id"); len(id) > 0 {
-		return id
-	}
-	var random [16]byte
-	binary.LittleEndian.PutUint64(random[:], rand.Uint64())
-	binary.LittleEndian.PutUint64(random[8:], rand.Uint64())
-	return hex.AppendEncode(space[:0], random[:])
-}
-
 func (x *exchange) serve() (err *openai.Error) {
 	r, routing := x.request, x.proxy.opts.Router
 	x.access, err = routing.Authorize(&r.Request)
@@ -88,8 +74,8 @@ func (x *exchange) serve() (err *openai.Error) {
 	x.stream.Reset(&x.response, stream.Options{HeadWait: settings.Timeouts.StreamHead, Heartbeat: settings.Timeouts.Heartbeat})
 	switch {
 	case r.Err != nil:
-		return errUnreadable(r.Err)
-	case isPreflight(settings.CORSOrigins, r):
+		return router.Unreadable(r.Err)
+	case x.access.IsPreflight(&r.Request):
 		x.send(&stream.Answer{Status: http.StatusNoContent, Fields: x.ownFields()})
 		return nil
 	case err != nil:
@@ -99,7 +85,7 @@ func (x *exchange) serve() (err *openai.Error) {
 	case x.access.Route.Is(openai.Local):
 		body, err := routing.List(x.conn.Context(), &x.access, &r.Request)
 		if err == nil {
-			x.send(&stream.Answer{Status: http.StatusOK, Fields: append(x.ownFields(), jsonField...), Body: body})
+			x.send(&stream.Answer{Status: http.StatusOK, Fields: append(x.ownFields(), router.JSONField...), Body: body})
 		}
 		return err
 	}
@@ -115,15 +101,11 @@ func (x *exchange) serve() (err *openai.Error) {
 
 // inflate undoes the request's content coding, since the engines don't, and reports whether it had one.
 func inflate(c *edge.Conn, r *edge.Request) (bool, *openai.Error) {
-	coding := r.Header.Get("content-encoding")
-	switch {
-	case len(coding) == 0 || http1.EqualFold(coding, "identity"):
-		return false, nil
-	case !http1.EqualFold(coding, "gzip") && !http1.EqualFold(coding, "x-gzip"):
-		return false, openai.Errorf(http.StatusUnsupportedMediaType, "unsupported_encoding", "Content-Encoding %.40q is not supported: use gzip or none", coding)
+	if compressed, err := router.IsCompressed(&r.Request); !compressed {
+		return false, err
 	}
 	if err := c.Inflate(); err != nil {
-		return false, errUnreadable(err)
+		return false, router.Unreadable(err)
 	}
 	return true, nil
 }
@@ -181,16 +163,8 @@ func (x *exchange) refuse(err *openai.Error) {
 		return
 	}
 	r.Error = err.Code
-	route, fields := x.access.Route, append(x.ownFields(), jsonField...)
-	switch {
-	case err.RetryAfterSeconds > 0:
-		fields = http1.AppendNumber(fields, "Retry-After", int64(err.RetryAfterSeconds))
-	case err.Status == http.StatusUnauthorized:
-		fields = http1.AppendField(fields, "WWW-Authenticate", "Bearer")
-	case err.Status == http.StatusMethodNotAllowed:
-		fields = http1.AppendField(fields, "Allow", route.Methods())
-	}
-	x.send(&stream.Answer{Status: err.Status, Fields: fields, Body: err.Envelope(route != nil && route.Is(openai.Anthropic))})
+	fields, body := x.access.Refusal(x.ownFields(), err)
+	x.send(&stream.Answer{Status: err.Status, Fields: fields, Body: body})
 }
 
 // send gives the client a response that is at hand.
@@ -202,16 +176,4 @@ func (x *exchange) wrote(err error) {
 	if err != nil {
 		x.record.EndedBy = record.EndedClient
 	}
-}
-
-func errUnreadable(err *http1.Error) *openai.Error {
-	switch err.Status {
-	case http.StatusRequestEntityTooLarge, http.StatusRequestHeaderFieldsTooLarge:
-		return openai.Errorf(err.Status, "request_too_large", "%s", err.Cause)
-	case http.StatusRequestTimeout:
-		return openai.Errorf(err.Status, "request_timeout", "%s", err.Cause)
-	case http.StatusTooManyRequests, http.StatusServiceUnavailable:
-		return &openai.Error{Status: err.Status, Code: "overloaded", Message: err.Cause, RetryAfterSeconds: 1}
-	}
-	return openai.Errorf(err.Status, "invalid_http", "%s", err.Cause)
 }
