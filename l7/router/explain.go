@@ -36,6 +36,11 @@ type Exclusion struct {
 // the body decides between chat, Messages, Responses, completions and the pooling routes. An error is an
 // *openai.Error: the answer that a client would get.
 func (r *Router) Explain(ctx context.Context, path string, header http.Header, body []byte) (*Explanation, error) {
+	return r.ExplainFor(ctx, nil, path, header, body)
+}
+
+// ExplainFor is Explain for a request that a gateway would send, unless that is nil.
+func (r *Router) ExplainFor(ctx context.Context, g *Gateway, path string, header http.Header, body []byte) (*Explanation, error) {
 	head := &http1.Request{Path: []byte(path)}
 	if path == "" {
 		head.Path = []byte(openai.GuessPath(body))
@@ -53,7 +58,7 @@ func (r *Router) Explain(ctx context.Context, path string, header http.Header, b
 		return nil, openai.Errorf(http.StatusNotFound, "route_not_found", "%.200q is not a route that takes JSON", head.Path)
 	}
 	var p Plan
-	request := Request{Access: Access{Route: route, view: r.view.Load()}, Head: head, Body: body, Received: time.Now(), dryRun: true}
+	request := Request{Access: Access{Route: route, view: r.view.Load()}, Head: head, Body: body, Received: time.Now(), Gateway: g, dryRun: true}
 	if err := r.Plan(ctx, &request, &p); err != nil {
 		return nil, err
 	}

@@ -27,6 +27,9 @@ type choice struct {
 
 func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	v, c := p.view, choice{name: p.view.namedModel(&p.decoded), owner: owner}
+	if g := p.request.Gateway; g != nil && g.Model != "" {
+		c.name = g.Model
+	}
 	alias := v.alias(c.name)
 	if len(alias) == 1 {
 		c.name = alias[0].Model
@@ -98,7 +101,7 @@ func (p *Plan) sideServes(c *choice, name string, worst health.Status) bool {
 	m := p.view.model(name)
 	return m != nil && slices.ContainsFunc(m.offers, func(o offer) bool {
 		return o.status() <= worst && (c.owner == nil || c.owner == o.member) &&
-			o.obstacles[p.Route.Index] == noObstacle && !p.history.failedAt(o.Target)
+			o.obstacles[p.Route.Index] == noObstacle && !p.history.failedAt(o.Target) && p.request.Gateway.excludes(o.member) == kept
 	})
 }
 

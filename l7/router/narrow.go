@@ -24,12 +24,15 @@ func (p *Plan) narrow(c *choice, prompt *prompt) (pool string, _ *openai.Error) 
 		// The owner is asked even for a model that it doesn't list, so that the refusal is its own.
 		eligible.require(func(o offer) bool { return o.member == c.owner }, notOwner)
 		eligible.offers = append(eligible.offers[:0], offer{member: c.owner})
+		if !eligible.keepFor(p.request.Gateway) {
+			return "", errNoEndpoint("%s", eligible.excluded.summary())
+		}
 		return c.owner.Pools[0], p.reachAdapters(c)
 	}
 	if pool != "" && !eligible.require(func(o offer) bool { return slices.Contains(o.Pools, pool) }, otherPool) {
 		return "", errNoEndpoint("pool %q has no endpoint for the model %.200q", pool, c.name)
 	}
-	if len(eligible.offers) == 0 {
+	if !eligible.keepFor(p.request.Gateway) {
 		return "", errNoEndpoint("%s", eligible.excluded.summary())
 	}
 	if c.model.obstructed[p.Route.Index] && !eligible.prefer(func(o offer) bool { return o.obstacles[p.Route.Index] == noObstacle }, routeNotServed) {

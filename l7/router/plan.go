@@ -1,6 +1,7 @@
 package router
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"net/url"
@@ -25,6 +26,8 @@ type Request struct {
 	Body []byte
 	// Received is when its last byte arrived.
 	Received time.Time
+	// Gateway is nil unless a gateway will send the request.
+	Gateway *Gateway
 
 	// dryRun is set by Explain, which sends nothing to an engine.
 	dryRun bool
@@ -229,6 +232,10 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 	if key := p.request.Access.Key; key != nil {
 		ask.Tenant, class = key.Tenant, key.Priority
 	}
+	if g := p.request.Gateway; g != nil {
+		ask.Tenant, class = cmp.Or(ask.Tenant, g.Tenant[:min(len(g.Tenant), maxTenantBytes)]), cmp.Or(class, g.Priority)
+		ask.Streamed = ask.Streamed && !g.HidesBody
+	}
 	if ask.Tenant == "" {
 		tenant := p.header(p.view.TenantHeader)
 		ask.Tenant = string(tenant[:min(len(tenant), maxTenantBytes)])
@@ -267,7 +274,8 @@ func (a *Access) call(head *http1.Request, method, path string) Call {
 // model, and the removal of transfer parameters.
 func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model string) (body, query []byte, _ *openai.Error) {
 	body, query = r.Body, r.Head.Query
-	renamed := decoded.Model != "" && model != decoded.Model
+	named := decoded.Model != "" || decoded.IsJSON && r.Gateway != nil && r.Gateway.Model != ""
+	renamed := named && model != decoded.Model
 	switch {
 	case !renamed && !decoded.Transfers:
 	case !renamed:

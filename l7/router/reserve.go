@@ -188,6 +188,9 @@ func (p *Plan) grant(l *Lease, role Role) {
 		guessed:   m.AnyModel && p.choice.name != "" && !m.lists(p.choice.name),
 		otherSide: p.ask.ReadyOnly, refusedBefore: p.history.refused,
 	}
+	if g := p.request.Gateway; g != nil && g.HidesBody {
+		l.streamed = false
+	}
 	if s := p.history.suspicion; s.member != nil && (s.member.Role == m.Role || s.member.Role == RoleBoth || m.Role == RoleBoth) {
 		l.checks = s
 	}

@@ -83,7 +83,10 @@ func New(opts Options) *Router {
 }
 
 // Ready returns nil if some endpoint can take a request, and otherwise the reason.
-func (r *Router) Ready() error {
+func (r *Router) Ready() error { return r.ReadyFor(nil) }
+
+// ReadyFor is Ready for the requests of a gateway, unless that is nil.
+func (r *Router) ReadyFor(g *Gateway) error {
 	var excluded exclusions
 	for _, m := range r.view.Load().members {
 		switch status := m.status(); {
@@ -91,6 +94,8 @@ func (r *Router) Ready() error {
 			excluded.add(m, unhealthy(status))
 		case m.Role == RolePrefill:
 			excluded.add(m, noPartner)
+		case g.excludes(m) != kept:
+			excluded.add(m, g.excludes(m))
 		default:
 			return nil
 		}

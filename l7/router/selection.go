@@ -34,6 +34,8 @@ const (
 	routeNotServed
 	shortContext
 	adapterIgnored
+	noAddress
+	outsideSubset
 	reasonCount
 )
 
@@ -50,6 +52,8 @@ var reasonTexts = [reasonCount]struct{ explained, counted string }{
 	otherPool:      {"is not in the pool", "in another pool"},
 	routeNotServed: {"does not serve the route", "not serving the route"},
 	adapterIgnored: {"would not apply the adapter", "unable to apply the adapter"},
+	noAddress:      {"has no IP address and port, which a gateway needs", "without an IP address for the gateway"},
+	outsideSubset:  {"is outside the gateway's subset", "outside the gateway's subset"},
 	shortContext:   {"its context is too short", "with too short a context"},
 }
 

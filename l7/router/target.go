@@ -1,6 +1,7 @@
 package router
 
 import (
+	"net/netip"
 	"slices"
 	"strconv"
 	"sync/atomic"
@@ -39,6 +40,9 @@ type Target struct {
 	// Rank is what a request calls the rank, in decimal, or empty.
 	Rank        string
 	Connections Connections
+	// Address and PathPrefix are those of GatewayAddress.
+	Address    netip.AddrPort
+	PathPrefix string
 
 	// Leases write the rest.
 	routes          [openai.RouteCount]routeHistory
@@ -50,6 +54,7 @@ type Target struct {
 // NewTarget returns a target with no history.
 func NewTarget(opts TargetOptions) *Target {
 	t, id := &Target{Connections: opts.Connections}, opts.URL
+	t.Address, t.PathPrefix = GatewayAddress(opts.URL)
 	if opts.Rank != nil {
 		t.Rank = strconv.Itoa(*opts.Rank - opts.FirstRank)
 		id += "#" + strconv.Itoa(*opts.Rank)
