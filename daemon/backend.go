@@ -12,6 +12,7 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/bpf/steer"
 	"warmpath/daemon/admin"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet"
@@ -30,7 +31,7 @@ func (b backend) Ready() error {
 	if b.stopping.Load() {
 		return errStopping
 	}
-	if err := b.router.Ready(); err != nil {
+	if err := b.routerReady(); err != nil {
 		return err
 	}
 	return b.tokens.Ready()
@@ -68,14 +69,17 @@ func (b backend) Tokenizers() []api.Tokenizer {
 }
 
 func (b backend) Status() api.Status {
-	steering := b.group.Status()
+	steering := steer.Status{Detail: "listen is off"}
+	if b.group != nil {
+		steering = b.group.Status()
+	}
 	status := api.Status{
 		Version: b.opts.Version, PID: os.Getpid(), Started: b.started, Listen: b.Addr().String(),
 		Policy: b.settings.Load().Policy, Ready: true, Queued: b.scheduler.Queued(),
 		FastPath:  api.FastPath{Steering: steering.Active, Relay: b.relay != nil, Reason: steering.Detail},
 		Endpoints: b.Endpoints(), Tokenizers: b.Tokenizers(), Recent: b.recent(),
 		Drained: append([]string{}, slices.Sorted(maps.Keys(b.currentSources().Drained()))...), Removed: b.store.Load().Removed,
-		Discovery: []api.Source{},
+		Discovery: []api.Source{}, Picker: b.picker.status(),
 	}
 	for _, shortage := range b.scheduler.CacheShortages() {
 		status.CacheWaiting += shortage.Waiting
@@ -111,7 +115,7 @@ func (b backend) recent() []api.Decision {
 func (b backend) Explain(ctx context.Context, path string, header http.Header, body []byte) (any, error) {
 	// The admin token is no client's key, and must reach no engine's /tokenize.
 	header.Del("Authorization")
-	explanation, err := b.router.Explain(ctx, path, header, body)
+	explanation, err := b.explain(ctx, path, header, body)
 	if refusal, ok := errors.AsType[*openai.Error](err); ok {
 		return nil, admin.Errorf(refusal.Status, refusal.Code, "%s", refusal.Message)
 	}

@@ -80,6 +80,7 @@ type Daemon struct {
 	discovery   *discovery.Discovery
 	group       *steer.Group
 	edge        *edge.Server
+	picker      pickerParts
 	adminSocket *net.TCPListener
 	admin       *http.Server
 
@@ -126,7 +127,7 @@ func Start(ctx context.Context, opts Options) (_ *Daemon, err error) {
 	}
 	d.settings.Store(s)
 	d.undo = append(d.undo, func() { d.settings.Load().close() })
-	for _, step := range []func(context.Context, *config.Config) error{d.openParts, d.openFleet, d.takeOver, d.listen, d.accept} {
+	for _, step := range []func(context.Context, *config.Config) error{d.openParts, d.openFleet, d.takeOver, d.listen, d.listenPicker, d.accept} {
 		if err := step(ctx, c); err != nil {
 			return nil, err
 		}
@@ -192,10 +193,13 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 
 // listen opens both listeners, or adopts a predecessor's.
 func (d *Daemon) listen(_ context.Context, c *config.Config) (err error) {
-	if d.adminSocket, err = d.listenAdmin(c.Admin.Listen); err != nil {
+	if d.adminSocket, err = d.listenTCP(adminFiles, c.Admin.Listen); err != nil {
 		return fmt.Errorf("open the admin listener: %w", err)
 	}
 	d.undo = append(d.undo, func() { d.adminSocket.Close() })
+	if c.Listen == config.ListenOff {
+		return nil
+	}
 	opts := steer.Options{Workers: c.Workers, Mode: steer.Mode(c.FastPath), Logger: d.logger, Metrics: d.metrics}
 	if files := d.process.Files(clientFiles + c.Listen); len(files) > 0 {
 		d.group, err = steer.Adopt(files, opts)
@@ -214,7 +218,10 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 		return err
 	}
 	opts := edge.Options{
-		Handler: d.proxy, Listeners: d.group.Listeners(), Steering: d.group, Limits: c.EdgeLimits(), Logger: d.logger, Metrics: d.metrics,
+		Handler: d.proxy, Limits: c.EdgeLimits(), Logger: d.logger, Metrics: d.metrics,
+	}
+	if d.group != nil {
+		opts.Listeners, opts.Steering = d.group.Listeners(), d.group
 	}
 	if c.TLS != nil {
 		opts.TLS = d.currentTLS(func(s *settings) *tls.Config { return s.clientTLS })
@@ -222,6 +229,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 	if d.edge, err = edge.Start(opts); err != nil {
 		return err
 	}
+	d.startPicker(c)
 
 	handler := admin.New(backend{d}, statuspage.Handler())
 	handler.Handle("POST /api/reload", d.answerReload)
@@ -246,7 +254,12 @@ func (d *Daemon) currentTLS(pick func(*settings) *tls.Config) *tls.Config {
 }
 
 // Addr is where clients connect.
-func (d *Daemon) Addr() net.Addr { return d.group.Addr() }
+func (d *Daemon) Addr() net.Addr {
+	if d.group == nil {
+		return noProxy{}
+	}
+	return d.group.Addr()
+}
 
 // AdminAddr is where the admin listener is.
 func (d *Daemon) AdminAddr() net.Addr { return d.adminSocket.Addr() }
@@ -290,9 +303,12 @@ func (d *Daemon) Run(ctx context.Context) {
 		case <-overdue.Done():
 		}
 	})
+	var picker sync.WaitGroup
+	picker.Go(func() { d.stopPicker(overdue) })
 	if err := d.edge.Shutdown(overdue, d.opts.IdleGrace); err != nil {
 		d.logger.Warn("shutdown_grace has passed", "cause", err)
 	}
+	picker.Wait()
 	expire()
 	timer.Wait()
 	d.closeAdmin()

@@ -52,10 +52,11 @@ func (d *Daemon) takeOver(ctx context.Context, c *config.Config) error {
 	})
 }
 
-func (d *Daemon) listenAdmin(address string) (*net.TCPListener, error) {
+// listenTCP opens a listener, or adopts the one that a predecessor lent under that name.
+func (d *Daemon) listenTCP(name, address string) (*net.TCPListener, error) {
 	var listener net.Listener
 	var err error
-	if files := d.process.Files(adminFiles + address); len(files) > 0 {
+	if files := d.process.Files(name + address); len(files) > 0 {
 		defer files[0].Close()
 		listener, err = net.FileListener(files[0])
 	} else {
@@ -96,6 +97,9 @@ func (d *Daemon) replace(ctx context.Context) (pid int, err error) {
 	}
 	if pid, err = d.lend(ctx); err != nil {
 		d.logger.Error("upgrade failed", "cause", err)
+		if d.group == nil {
+			return 0, err
+		}
 		if err := d.group.Reclaim(); err != nil {
 			d.logger.Warn("steering was not restored, so connections may be spread unevenly", "cause", err)
 		}
@@ -106,22 +110,28 @@ func (d *Daemon) replace(ctx context.Context) (pid int, err error) {
 }
 
 func (d *Daemon) lend(ctx context.Context) (pid int, err error) {
-	clients, err := d.group.Files()
-	if err != nil {
-		return 0, err
-	}
+	c, files := d.settings.Load(), map[string][]*os.File{}
 	defer func() {
-		for _, file := range clients {
-			file.Close()
+		for _, lent := range files {
+			for _, file := range lent {
+				file.Close()
+			}
 		}
 	}()
+	if d.group != nil {
+		if files[clientFiles+c.Listen], err = d.group.Files(); err != nil {
+			return 0, err
+		}
+	}
+	if err := d.picker.lend(files, c.Config); err != nil {
+		return 0, err
+	}
 	adminFile, err := d.adminSocket.File()
 	if err != nil {
 		return 0, err
 	}
-	defer adminFile.Close()
-	c := d.settings.Load()
-	return d.process.Upgrade(ctx, map[string][]*os.File{clientFiles + c.Listen: clients, adminFiles + c.Admin.Listen: {adminFile}})
+	files[adminFiles+c.Admin.Listen] = []*os.File{adminFile}
+	return d.process.Upgrade(ctx, files)
 }
 
 func (d *Daemon) answerUpgrade(r *http.Request) (any, error) {

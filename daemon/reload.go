@@ -20,6 +20,8 @@ var errStopping = errors.New("the daemon is stopping")
 type settings struct {
 	*config.Config
 	clientTLS, adminTLS *tls.Config
+	// pickerTLS is nil unless the picker speaks TLS.
+	pickerTLS *tls.Config
 	// accessLog is nil without one. accessFile is set if that is a file, which each reload opens anew.
 	accessLog  io.Writer
 	accessFile *os.File
@@ -39,6 +41,9 @@ func (d *Daemon) prepare(c *config.Config) (_ *settings, err error) {
 	}
 	if s.adminTLS, err = c.Admin.TLS.Config(d.logger); err != nil {
 		return nil, fmt.Errorf("admin.tls: %w", err)
+	}
+	if s.pickerTLS, err = c.Picker.TLSConfig(d.logger); err != nil {
+		return nil, fmt.Errorf("picker.tls: %w", err)
 	}
 	if path := c.Log.AccessFile; path == config.Stdout {
 		s.accessLog = d.opts.Stdout
@@ -99,6 +104,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	}
 	d.scheduler.Configure(c.SchedulerOptions())
 	d.edge.SetLimits(c.EdgeLimits())
+	d.picker.configure(c)
 	d.recorder.SetAccessLog(s.accessLog)
 	d.level.Set(c.Log.Threshold())
 	c.LogWarnings(d.logger)

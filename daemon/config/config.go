@@ -18,6 +18,7 @@ type Config struct {
 	ShutdownGrace time.Duration `yaml:"shutdown_grace"`
 	Admin         Admin         `yaml:"admin"`
 	Log           Log           `yaml:"log"`
+	Picker        Picker        `yaml:"picker"`
 
 	Endpoints        []Endpoint      `yaml:"endpoints"`
 	EndpointDefaults EndpointOptions `yaml:"endpoint_defaults"`

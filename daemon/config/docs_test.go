@@ -45,7 +45,7 @@ func documentedKeys(t *testing.T) map[string]string {
 
 func TestReferenceHasExactlyTheKeys(t *testing.T) {
 	documented := documentedKeys(t)
-	schema := append(schemaKeys(reflect.TypeFor[Config](), ""), "aliases.NAME")
+	schema := append(schemaKeys(reflect.TypeFor[Config](), ""), "aliases.NAME", "picker.objectives.NAME")
 	for key := range documented {
 		if !slices.Contains(schema, key) {
 			t.Errorf("%s is documented, but is no key", key)
@@ -81,7 +81,7 @@ func effective(c *Config) []any {
 }
 
 func TestDocumentedDefaultsAreTheRealOnes(t *testing.T) {
-	unexported := regexp.MustCompile(`\[|NAME|^discovery|^breaker|^tokenizer\.(nice|cache_bytes|remote_calls)`)
+	unexported := regexp.MustCompile(`\[|NAME|^discovery|^picker|^breaker|^tokenizer\.(nice|cache_bytes|remote_calls)`)
 	dir := t.TempDir()
 	want, checked := effective(mustLoad(t, dir, "# defaults")), 0
 	for key, cell := range documentedKeys(t) {

@@ -29,6 +29,8 @@ type Flags struct {
 	Listen, AdminListen, Policy, FastPath string
 	Workers                               int
 	KernelRelay                           *bool
+	// PickerListen turns the endpoint picker on.
+	PickerListen string
 	// Endpoints replace the file's list.
 	Endpoints []string
 	// Tokenizers maps models to folders.
@@ -98,6 +100,7 @@ func decode(text []byte, r *report) *Config {
 func (f Flags) apply(c *Config, r *report) {
 	override(r, "listen", &c.Listen, f.Listen)
 	override(r, "admin.listen", &c.Admin.Listen, f.AdminListen)
+	override(r, "picker.listen", &c.Picker.Listen, f.PickerListen)
 	override(r, "policy", &c.Policy, f.Policy)
 	override(r, "fast_path", &c.FastPath, f.FastPath)
 	override(r, "workers", &c.Workers, f.Workers)
@@ -143,6 +146,9 @@ func (c *Config) CheckReload(next *Config) error {
 		"kernel_relay":           c.KernelRelay == next.KernelRelay,
 		"admin.listen":           c.Admin.Listen == next.Admin.Listen,
 		"admin.tls":              (c.Admin.TLS == nil) == (next.Admin.TLS == nil),
+		"picker.listen":          c.Picker.Listen == next.Picker.Listen,
+		"picker.health_listen":   c.Picker.HealthListen == next.Picker.HealthListen,
+		"picker.plaintext":       c.Picker.Plaintext == next.Picker.Plaintext,
 		"log.format":             c.Log.Format == next.Log.Format,
 		"tokenizer.threads":      c.Tokenizer.Threads == next.Tokenizer.Threads,
 		"tokenizer.cpus":         slices.Equal(c.Tokenizer.CPUs, next.Tokenizer.CPUs),

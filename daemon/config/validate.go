@@ -32,6 +32,7 @@ func (v *validator) validate(c *Config) {
 	v.routing(c)
 	v.clients(&c.Clients)
 	v.limits(c)
+	v.picker(c)
 }
 
 func (v *validator) atMost(key string, value, limit int) {
@@ -48,7 +49,9 @@ func (v *validator) filled(key string, empty bool) {
 }
 
 func (v *validator) process(c *Config) {
-	v.check("listen", checkListen(c.Listen))
+	if c.Listen != ListenOff {
+		v.check("listen", checkListen(c.Listen))
+	}
 	if v.check("admin.listen", checkListen(c.Admin.Listen)) && !admin.IsLoopback(c.Admin.Listen) && c.Admin.Token == nil {
 		v.addf("admin.listen", "%s is not loopback, so it needs a token; set admin.token to {file: PATH}", c.Admin.Listen)
 	}

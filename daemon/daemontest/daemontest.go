@@ -158,6 +158,9 @@ func (d *Daemon) startInside(log *os.File) (err error) {
 	flags := config.Flags{
 		Listen: anyPort, AdminListen: anyPort, FastPath: d.opts.FastPath, Endpoints: d.opts.Endpoints, Tokenizers: d.opts.Tokenizers,
 	}
+	if strings.Contains(d.opts.YAML, "listen: "+config.ListenOff) {
+		flags.Listen = ""
+	}
 	leaks.enter()
 	d.inside, err = daemon.Start(context.Background(), daemon.Options{
 		Source:   config.Source{File: d.ConfigFile, Flags: flags, Getenv: func(name string) string { return d.opts.Env[name] }},

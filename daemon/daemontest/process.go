@@ -24,7 +24,7 @@ type process struct {
 }
 
 var (
-	servingLine = regexp.MustCompile(`serving\W+listen\W+([\d.:]+)\W+admin\W+([\d.:]+)\W+pid\W+(\d+)`)
+	servingLine = regexp.MustCompile(`serving\W+listen\W+([\d.:]+|off)\W+admin\W+([\d.:]+)\W+pid\W+(\d+)`)
 	listenKey   = regexp.MustCompile(`(?m)^listen:`)
 )
 

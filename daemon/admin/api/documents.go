@@ -57,6 +57,12 @@ type Endpoint struct {
 	Tokenizers map[string]Agreement `json:"tokenizers,omitempty"`
 }
 
+// Picker is where the endpoint picker listens.
+type Picker struct {
+	Listen       string `json:"listen"`
+	HealthListen string `json:"health_listen,omitempty"`
+}
+
 // Load is what an engine says of itself, other balancers' requests included.
 type Load struct {
 	Running int     `json:"running"`
@@ -138,6 +144,7 @@ type Status struct {
 	PID     int       `json:"pid"`
 	Started time.Time `json:"started"`
 	Listen  string    `json:"listen"`
+	Picker  *Picker   `json:"picker,omitempty"`
 	Policy  string    `json:"policy"`
 	Ready   bool      `json:"ready"`
 	// Reason is why the daemon isn't ready.

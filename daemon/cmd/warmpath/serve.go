@@ -25,8 +25,9 @@ func (e *env) sourceFlags(flags *flag.FlagSet) *config.Source {
 	s := &config.Source{Getenv: e.getenv, Flags: config.Flags{Tokenizers: map[string]string{}}}
 	f := &s.Flags
 	flags.StringVar(&s.File, "config", "", "the YAML `FILE`, which the other flags override")
-	flags.StringVar(&f.Listen, "listen", "", "`ADDR` for clients (default "+config.DefaultListen+")")
+	flags.StringVar(&f.Listen, "listen", "", "`ADDR` for clients, or off for a picker alone (default "+config.DefaultListen+")")
 	flags.StringVar(&f.AdminListen, "admin-listen", "", "`ADDR` for health, metrics and the API (default "+api.DefaultAddress+")")
+	flags.StringVar(&f.PickerListen, "picker-listen", "", "`ADDR` for Envoy, to be its endpoint picker (default: off)")
 	flags.Func("endpoint", "an engine's `URL`; give it once for each engine", func(url string) error {
 		if strings.Contains(url, ",") {
 			return errors.New("give --endpoint once for each engine")

@@ -1,0 +1,244 @@
+package picker
+
+import (
+	"bytes"
+	"fmt"
+	"net"
+	"net/http"
+	"time"
+
+	"google.golang.org/grpc/mem"
+	"google.golang.org/grpc/peer"
+
+	"warmpath/l7/dialect"
+	"warmpath/l7/edge"
+	"warmpath/l7/http1"
+	"warmpath/l7/openai"
+	"warmpath/l7/picker/extproc"
+	"warmpath/l7/router"
+	"warmpath/l7/stream"
+)
+
+// request is the part of an exchange that leads to a lease.
+type request struct {
+	// crowded is set if the stream is one more than Limits.Connections allows.
+	crowded bool
+	head    http1.Request
+	id      []byte
+	idSpace [32]byte
+	// authorized is set once access has its settings.
+	authorized bool
+	access     router.Access
+	gateway    router.Gateway
+	// upgrades is set for a WebSocket, whose body is the session and is passed on as it comes.
+	upgrades bool
+
+	// body and plan are let go as soon as Envoy has the request back, since it is sent only once.
+	body     edge.Body
+	inflated bool
+	plan     *router.Plan
+}
+
+// takeRequestHead refuses what it can before any body is kept.
+func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
+	unreadable := parseHead(message.Header, &x.head)
+	var denied *openai.Error
+	x.access, denied = x.server.opts.Router.Authorize(&x.head)
+	x.id, x.authorized = router.RequestID(&x.head, &x.idSpace), true
+	x.record.Route = x.access.Route
+	x.record.SetRequestID(x.id)
+	x.notePeer(message)
+	if message.HasModes {
+		x.responseMode = message.ResponseMode
+	}
+	switch cause := misconfiguration(message); {
+	case cause != "":
+		return x.server.errProtocol(cause)
+	case unreadable != nil:
+		return router.Unreadable(unreadable)
+	case x.crowded:
+		return router.Unreadable(&http1.Error{Status: http.StatusServiceUnavailable, Cause: fmt.Sprintf("the limit of %d open requests is reached", x.limits.Connections)})
+	case x.access.IsPreflight(&x.head):
+		x.answer(http.StatusNoContent, x.ownFields(), nil, "preflight")
+		return nil
+	case denied != nil:
+		return denied
+	case x.access.Route.Is(openai.Local):
+		body, err := x.server.opts.Router.List(x.ctx, &x.access, &x.head)
+		if err == nil {
+			x.answer(http.StatusOK, append(x.ownFields(), router.JSONField...), body, "list")
+		}
+		return err
+	}
+
+	x.gateway = x.server.readHints(func(name string) string { return string(x.head.Header.Get(name)) })
+	x.gateway.Subset, x.gateway.HidesBody = readSubset(message), x.responseMode == extproc.None
+	x.phase, x.upgrades = requestBody, x.access.Route.Is(openai.WebSocket)
+	if message.End || x.upgrades {
+		return x.pick(extproc.RequestHeaders)
+	}
+	if err := x.body.Expect(x.head.Length); err != nil {
+		return router.Unreadable(err)
+	}
+	return nil
+}
+
+// misconfiguration says why a stream that begins with this message can't be served, or returns "".
+func misconfiguration(first *extproc.Request) string {
+	switch {
+	case first.Observes:
+		return "observability_mode must be off"
+	case !first.HasModes:
+	case first.RequestMode != extproc.FullDuplex:
+		return "request_body_mode must be FULL_DUPLEX_STREAMED"
+	case first.ResponseMode != extproc.FullDuplex && first.ResponseMode != extproc.Streamed && first.ResponseMode != extproc.None:
+		return "response_body_mode must be FULL_DUPLEX_STREAMED, STREAMED or NONE"
+	}
+	return ""
+}
+
+// parseHead spells Envoy's headers as an HTTP/1 head and parses that, so that the proxy's checks and
+// limits apply. head then points to memory of its own.
+func parseHead(header http1.Header, head *http1.Request) *http1.Error {
+	size := 64
+	for _, f := range header {
+		size += len(f.Name) + len(f.Value) + len(": \r\n")
+		if bytes.IndexByte(f.Name, '\n') >= 0 || bytes.IndexByte(f.Value, '\n') >= 0 {
+			return &http1.Error{Status: http.StatusBadRequest, Cause: "malformed HTTP: a header holds a line break"}
+		}
+	}
+	if size > http1.MaxHeadBytes || len(header) > http1.MaxFields {
+		return &http1.Error{Status: http.StatusRequestHeaderFieldsTooLarge, Cause: fmt.Sprintf(
+			"the headers are longer than %d bytes, or more than %d", http1.MaxHeadBytes, http1.MaxFields)}
+	}
+	text := append(append(make([]byte, 0, size), header.Get(":method")...), ' ')
+	text = append(append(text, header.Get(":path")...), " HTTP/1.1\r\n"...)
+	text = http1.AppendField(text, "host", header.Get(":authority"))
+	for _, f := range header {
+		if !bytes.HasPrefix(f.Name, []byte(":")) && !f.Is("host") {
+			text = http1.AppendField(text, f.Name, f.Value)
+		}
+	}
+	head.Header = make(http1.Header, 0, len(header)+1)
+	return head.Parse(append(text, "\r\n"...))
+}
+
+// notePeer records the client's address if Envoy gives it, and otherwise Envoy's own.
+func (x *exchange) notePeer(message *extproc.Request) {
+	if source := message.Attribute("source.address"); source != "" {
+		x.record.Peer = parseAddress(source)
+	} else if envoy, ok := peer.FromContext(x.ctx); ok {
+		if address, ok := envoy.Addr.(*net.TCPAddr); ok {
+			x.record.Peer = address.AddrPort()
+		}
+	}
+}
+
+func (x *exchange) takeRequestBody(message *extproc.Request) *openai.Error {
+	if err := x.body.Append(message.Body); err != nil {
+		return router.Unreadable(err)
+	}
+	if message.End || message.Part == extproc.RequestTrailers {
+		return x.pick(message.Part)
+	}
+	return nil
+}
+
+// pick leases an endpoint for a request whose last part has come, and gives Envoy the request back.
+func (x *exchange) pick(last extproc.Part) (err *openai.Error) {
+	x.record.Time = time.Now()
+	if x.inflated, err = router.IsCompressed(&x.head); err != nil {
+		return err
+	}
+	if x.inflated {
+		if err := x.body.Inflate(); err != nil {
+			return router.Unreadable(err)
+		}
+	}
+	body := x.body.Bytes()
+	x.plan = x.server.plans.Get().(*router.Plan)
+	request := router.Request{Access: x.access, Head: &x.head, Body: body, Received: x.record.Time, Gateway: &x.gateway}
+	if err := x.server.opts.Router.Plan(x.ctx, &request, x.plan); err != nil {
+		return err
+	}
+	x.countCopy()
+	if err := x.plan.Reserve(x.ctx, router.RoleBoth, &x.lease); err != nil {
+		return err
+	}
+	x.countCopy()
+	x.leased = true
+	x.lease.Sending()
+
+	destination := x.lease.Member().Target.Address.AppendTo(make([]byte, 0, 64))
+	message := extproc.AppendHeaders(make([]byte, 0, 256), extproc.RequestHeaders, x.requestChanges(destination, last != extproc.RequestHeaders))
+	x.send(mem.SliceBuffer(extproc.AppendMetadata(message, balancerNamespace, destinationKey, destination)))
+	if last == extproc.RequestBody || len(x.plan.Body) > 0 {
+		x.sendBody(extproc.RequestBody, x.plan.Body, last == extproc.RequestBody)
+	}
+	if last == extproc.RequestTrailers {
+		x.send(mem.SliceBuffer(extproc.AppendUnchanged(nil, last)))
+	}
+	x.dropPlan()
+	t := &x.access.Settings().Timeouts
+	x.silence = stream.NewSilence(time.Now(), stream.Timeouts{FirstByte: t.FirstByte, Idle: t.Idle, Stalled: 2 * t.Stall}, &x.lease)
+	x.phase = responseHead
+	return nil
+}
+
+// countCopy accounts for a rewritten body.
+func (x *exchange) countCopy() {
+	if body := x.plan.Body; len(body) > 0 && &body[0] != &x.body.Bytes()[0] {
+		x.body.CountCopies(len(body))
+	}
+}
+
+// requestChanges makes the client's head the one that the proxy would send. The destination replaces
+// any that the client gave.
+func (x *exchange) requestChanges(destination []byte, hasBody bool) extproc.Mutation {
+	member, plan := x.lease.Member(), x.plan
+	changes := extproc.Set(make(extproc.Mutation, 0, 128), destinationKey, destination)
+	for _, f := range x.head.Header {
+		if x.access.Withholds(f, member, plan.HasClass()) || x.inflated && f.Is("content-encoding") {
+			changes = extproc.Remove(changes, f.Name)
+		}
+	}
+	if prefix := member.Target.PathPrefix; prefix != "" || !bytes.Equal(plan.Query, x.head.Query) {
+		changes = extproc.Set(changes, ":path", prefix+string(x.head.Path)+string(plan.Query))
+	}
+	fields := make([]byte, 0, 128)
+	if member.APIKey != "" {
+		fields = http1.AppendField(fields, "Authorization", "Bearer "+member.APIKey)
+	}
+	if member.Target.Rank != "" {
+		fields = http1.AppendField(fields, "X-data-parallel-rank", member.Target.Rank)
+	}
+	if priority, ok := plan.HeaderPriority(member); ok {
+		fields = http1.AppendNumber(fields, dialect.PriorityHeader, priority)
+	}
+	if len(x.head.Header.Get("x-request-id")) == 0 {
+		fields = http1.AppendField(fields, "X-Request-Id", x.id)
+	}
+	if hasBody {
+		fields = http1.AppendNumber(fields, "Content-Length", int64(len(plan.Body)))
+	}
+	return extproc.SetLines(changes, fields)
+}
+
+// dropPlan lets go of the prompt.
+func (x *exchange) dropPlan() {
+	if x.plan != nil {
+		x.record.Decision = x.plan.Decision
+		x.plan.Reset()
+		x.server.plans.Put(x.plan)
+		x.plan = nil
+	}
+	x.body.Free()
+}
+
+// ownFields returns the header lines that every response has.
+func (x *exchange) ownFields() []byte {
+	if !x.authorized {
+		return nil
+	}
+	return x.access.AppendOwnFields(make([]byte, 0, 256), &x.head, x.id, &x.record.Placement)
+}
