@@ -24,28 +24,28 @@ func startClosedLoop(sim *simulation) {
 	sim.measureFrom = sim.end / warmUpShare
 	sim.open = len(clients)
 	for _, c := range clients {
-		loop.nextTurn(c, new(prefix.Builder), c.start)
+		loop.nextTurn(c, new(hasher), c.start)
 	}
 }
 
-func (l closedLoop) nextTurn(c *client, builder *prefix.Builder, pause time.Duration) {
+func (l closedLoop) nextTurn(c *client, h *hasher, pause time.Duration) {
 	l.sim.clock.AfterFunc(pause, func() {
-		l.attempt(c, builder, c.request(), l.sim.clock.now)
+		l.attempt(c, h, c.request(), l.sim.clock.now)
 	})
 }
 
-func (l closedLoop) attempt(c *client, builder *prefix.Builder, r *Request, arrived time.Duration) {
+func (l closedLoop) attempt(c *client, h *hasher, r *Request, arrived time.Duration) {
 	sim := l.sim
 	retry := func(pause time.Duration) {
-		sim.clock.AfterFunc(max(pause, retryPause), func() { l.attempt(c, builder, r, arrived) })
+		sim.clock.AfterFunc(max(pause, retryPause), func() { l.attempt(c, h, r, arrived) })
 	}
 	f := newFlight(r, arrived)
-	f.chain = func() *prefix.Chain { return sim.trace.hash(builder, r) }
+	f.chain = func() *prefix.Chain { return h.hash(sim.trace, r) }
 	ended := false
 	f.ended = func(err error) {
 		ended = true
 		if err == nil {
-			l.nextTurn(c, builder, l.population.advance(c))
+			l.nextTurn(c, h, l.population.advance(c))
 			return
 		}
 		if sim.measuring() {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"fmt"
 	"math/rand/v2"
+	"sort"
 	"strconv"
 	"sync"
 
@@ -68,17 +69,30 @@ func messages(text []byte) func(yield func(string, []byte) bool) {
 func (t *Trace) chain(i int) *prefix.Chain {
 	t.hashOnce.Do(func() {
 		for i := range t.Requests {
-			t.chains = append(t.chains, t.hash(new(prefix.Builder), &t.Requests[i]))
+			t.chains = append(t.chains, new(hasher).hash(t, &t.Requests[i]))
 		}
 	})
 	return t.chains[i]
 }
 
-// hash is what the proxy would hash from a request as a chat.
-func (t *Trace) hash(b *prefix.Builder, r *Request) *prefix.Chain {
-	b.Reset()
+// A hasher hashes one conversation's turns, each from the message in which it parts from the last.
+type hasher struct {
+	builder prefix.Builder
+	last    []uint64 // the whole blocks of the last turn
+}
+
+// hash is what the proxy would hash from a request as a chat. It is valid until the next call.
+func (h *hasher) hash(t *Trace, r *Request) *prefix.Chain {
+	whole := r.Blocks[:min(len(r.Blocks), r.PromptTokens/t.BlockTokens)]
+	shared := sort.Search(min(len(h.last), len(whole)), func(i int) bool { return h.last[i] != whole[i] })
+	kept := shared * t.BlockTokens / messageTokens * messageTokens
+	if kept < 2*messageTokens || kept%t.BlockTokens != 0 {
+		kept = 0
+	}
+	b := &h.builder
+	h.last, kept = whole, b.Rewind(kept*bytesPerToken)/bytesPerToken
 	text := make([]byte, 0, messageTokens*bytesPerToken)
-	for block := 0; block*t.BlockTokens < r.PromptTokens; block++ {
+	for block := kept / t.BlockTokens; block*t.BlockTokens < r.PromptTokens; block++ {
 		_, _ = b.Write(t.appendBlock(text, r, block))
 		switch end := (block + 1) * t.BlockTokens; {
 		case end == 2*messageTokens:

@@ -18,8 +18,9 @@ type cache struct {
 type node struct {
 	hash       uint64
 	prev, next int32
+	follower   int32 // where the next block of a chain was last found
 	users      int32
-	unnamed    bool // it holds output, which no prompt matches
+	named      bool // it holds a block that is in slots, and not output or nothing
 }
 
 // A hold is the blocks that one running request has pinned.
@@ -34,12 +35,23 @@ func newCache(capacity int) cache {
 
 // match counts the leading blocks that are present, without refreshing them.
 func (c *cache) match(chain []uint64) int {
+	var slot int32
 	for i, hash := range chain {
-		if _, ok := c.slots[hash]; !ok {
+		if slot = c.find(hash, slot); slot == 0 {
 			return i
 		}
 	}
 	return len(chain)
+}
+
+// find returns a block's slot, or zero. The slot of the block before it mostly spares a look in the map.
+func (c *cache) find(hash uint64, before int32) int32 {
+	slot := c.nodes[before].follower
+	if n := &c.nodes[slot]; !n.named || n.hash != hash {
+		slot = c.slots[hash]
+		c.nodes[before].follower = slot
+	}
+	return slot
 }
 
 // fits reports whether chain and so many unnamed blocks can be pinned beside those that are.
@@ -53,15 +65,17 @@ func (c *cache) fits(chain []uint64, unnamed int) bool {
 func (c *cache) pin(chain []uint64, unnamed int) (h hold, hit int, evicted []uint64) {
 	c.evicted = c.evicted[:0]
 	h.slots = make([]int32, 0, min(len(chain), c.capacity))
+	var slot int32
 	for i, hash := range chain {
-		slot, present := c.slots[hash]
+		slot = c.find(hash, slot)
+		present := slot != 0
 		if !present && c.pinned == c.capacity {
 			break
 		}
 		switch {
 		case !present:
 			c.claim()
-			slot = c.newNode(node{hash: hash})
+			slot = c.newNode(node{hash: hash, named: true})
 			c.slots[hash] = slot
 		case c.nodes[slot].users == 0:
 			c.unlink(slot)
@@ -84,7 +98,7 @@ func (c *cache) pin(chain []uint64, unnamed int) (h hold, hit int, evicted []uin
 func (c *cache) unpin(h hold) {
 	for range h.unnamed {
 		c.pinned--
-		c.pushFront(c.newNode(node{unnamed: true}))
+		c.pushFront(c.newNode(node{}))
 	}
 	for i := len(h.slots) - 1; i >= 0; i-- {
 		n := &c.nodes[h.slots[i]]
@@ -105,7 +119,8 @@ func (c *cache) claim() {
 	slot := c.nodes[0].prev
 	c.unlink(slot)
 	c.spare = append(c.spare, slot)
-	if n := c.nodes[slot]; !n.unnamed {
+	if n := &c.nodes[slot]; n.named {
+		n.named = false
 		delete(c.slots, n.hash)
 		c.evicted = append(c.evicted, n.hash)
 	}
