@@ -23,10 +23,20 @@ const (
 // tenants, and then by arrival. It stands apart from the main queue, so it costs that queue's passes
 // nothing, and only its head is ever priced. The waiting room's mutex guards it.
 type cacheLine struct {
+	room     *waitingRoom
+	load     *workload
 	queue    admission.Queue[*waiter]
 	tokens   int  // uncached, of all that wait
-	looking  bool // a timer will call lookForRoom
+	looking  bool // a timer will call look
 	reportAt time.Duration
+}
+
+// A cacheWait is a waiter's part in a cacheLine.
+type cacheWait struct {
+	line       *cacheLine // nil unless the waiter's Entry is in one
+	joinedAt   time.Duration
+	lineTokens int   // its part of the line's tokens
+	promised   int64 // tokens of room on the candidate that it was granted
 }
 
 // A CacheShortage describes the requests of one model and pool that are waiting for room in a cache.
@@ -56,150 +66,145 @@ func (s *Scheduler) CacheShortages() []CacheShortage {
 	return all
 }
 
-// joinCacheLine makes a request wait for room, which it may find at once.
-func (s *Scheduler) joinCacheLine(w *waiter, now time.Duration) {
-	p, load := w.pick, w.pick.workload
+// join makes a request wait for room, which it may find at once.
+func (l *cacheLine) join(w *waiter, now time.Duration) {
+	p, r := w.pick, l.room
 	w.Value, w.Priority, w.Rank, w.Flow = w, p.req.Priority, p.arrived, admission.Flow{Tenant: p.req.Tenant}
-	w.inCacheLine, w.share, w.checkedAt = true, int64(p.promptTokens-p.bestTokens), now
-	load.line.queue.Push(&w.Entry)
-	load.line.tokens += int(w.share)
-	load.waiting.Add(1)
-	s.room.inCacheLines.Add(1)
+	w.cacheWait = cacheWait{line: l, joinedAt: now, lineTokens: p.fleet.uncached()}
+	l.queue.Push(&w.Entry)
+	l.tokens += w.lineTokens
+	l.load.waiting.Add(1)
+	r.inCacheLines.Add(1)
 
-	s.advanceCacheLine(load, now)
-	if w.inCacheLine && s.Queued() > p.settings.QueueSize {
-		s.endCacheWait(load.line.queue.Victim(&w.Entry).Value, now)
+	l.advance(now)
+	if w.line != nil && r.queued() > p.settings.QueueSize {
+		l.endWait(l.queue.Victim(&w.Entry).Value, now)
 	}
-	if w.inCacheLine {
-		s.armCacheCheck(w, now)
+	if w.line != nil {
+		l.armCheck(w, now)
 	}
 }
 
-// quitCacheLine undoes joinCacheLine's counting.
-func (s *Scheduler) quitCacheLine(w *waiter, now time.Duration) {
-	p, load := w.pick, w.pick.workload
-	load.line.queue.Remove(&w.Entry)
-	load.line.tokens -= int(w.share)
-	load.waiting.Add(-1)
-	s.room.inCacheLines.Add(-1)
+// quit undoes join's counting.
+func (l *cacheLine) quit(w *waiter, now time.Duration) {
+	l.queue.Remove(&w.Entry)
+	l.tokens -= w.lineTokens
+	l.load.waiting.Add(-1)
+	l.room.inCacheLines.Add(-1)
 	if w.stopTimer != nil {
 		w.stopTimer()
 	}
-	w.inCacheLine, w.stopTimer, p.cacheWait = false, nil, now-w.checkedAt
-	s.metrics.cacheWait.observe(p.cacheWait)
+	w.line, w.stopTimer, w.pick.gate.waited = nil, nil, now-w.joinedAt
+	l.room.metrics.cacheWait.observe(w.pick.gate.waited)
 }
 
-// dropFromCacheLine ends a request's wait with an error.
-func (s *Scheduler) dropFromCacheLine(w *waiter, err error, now time.Duration) {
-	s.quitCacheLine(w, now)
+// drop ends a request's wait with an error.
+func (l *cacheLine) drop(w *waiter, err error, now time.Duration) {
+	l.quit(w, now)
 	w.ticket.Queued, w.err = now-w.pick.arrived, err
-	s.room.finished = append(s.room.finished, w)
+	l.room.finished = append(l.room.finished, w)
 }
 
 // grant moves a request on to the main queue, with room promised to it on c unless that is nil.
-func (s *Scheduler) grant(w *waiter, c *candidate, now time.Duration) {
+func (l *cacheLine) grant(w *waiter, c *candidate, now time.Duration) {
 	p := w.pick
-	p.workload.line.queue.Serve(&w.Entry)
-	s.quitCacheLine(w, now)
-	p.granted, p.pastCacheLine = c, true
+	l.queue.Serve(&w.Entry)
+	l.quit(w, now)
+	p.gate.granted, p.gate.passed = c, true
 	if c != nil {
 		w.promised = int64(p.promptTokens - c.tokens)
 		c.endpoint.promised.Add(w.promised)
 	}
-	s.joinQueue(w, now)
+	l.room.joinQueue(w, now)
 }
 
-// surveyRoom brings a waiting request's view of its candidates up to date. It fails the request if none is usable.
-func (s *Scheduler) surveyRoom(w *waiter, now time.Duration) bool {
-	p := w.pick
-	if !p.findUsable() {
-		s.dropFromCacheLine(w, ErrNoEndpoint, now)
+// resurvey brings a waiting request's view of its candidates up to date. It fails the request if none is usable.
+func (l *cacheLine) resurvey(w *waiter, now time.Duration) bool {
+	if !w.pick.fleet.take(now, false) {
+		l.drop(w, ErrNoEndpoint, now)
 		return false
 	}
-	p.matchAll(p.usable, now)
-	p.read(now, false)
-	for _, c := range p.usable {
+	for _, c := range w.pick.fleet.usable {
 		c.readRoom(now)
 	}
 	return true
 }
 
-// endCacheWait sends a request on although it has found no room.
-func (s *Scheduler) endCacheWait(w *waiter, now time.Duration) {
-	switch p := w.pick; {
-	case !s.surveyRoom(w, now):
-	case p.warm():
-		s.grant(w, nil, now)
+// endWait sends a request on although it has found no room.
+func (l *cacheLine) endWait(w *waiter, now time.Duration) {
+	switch gate := &w.pick.gate; {
+	case !l.resurvey(w, now):
+	case gate.warm():
+		l.grant(w, nil, now)
 	default:
-		s.grant(w, p.roomiest(), now)
+		l.grant(w, gate.roomiest(), now)
 	}
 }
 
-// advanceCacheLine lets requests go from the head of the line, until one finds no room.
-func (s *Scheduler) advanceCacheLine(load *workload, now time.Duration) {
-	for load.line.queue.Len() > 0 {
-		w := load.line.queue.First().Value
-		p := w.pick
-		if !s.surveyRoom(w, now) {
+// advance lets requests go from the head of the line, until one finds no room.
+func (l *cacheLine) advance(now time.Duration) {
+	for l.queue.Len() > 0 {
+		w := l.queue.First().Value
+		gate := &w.pick.gate
+		if !l.resurvey(w, now) {
 			continue
 		}
-		if p.warm() || !load.returning.Load() || !p.guardsWorkingSet() {
-			s.grant(w, nil, now)
+		if gate.warm() || !l.load.returning.Load() || !gate.on() {
+			l.grant(w, nil, now)
 			continue
 		}
-		c := p.findRoom(now, load.line.tokens)
+		c := gate.findRoom(now, l.tokens)
 		if c == nil {
-			s.keepWaiting(load, p, now)
+			l.keepWaiting(w.pick, now)
 			return
 		}
-		s.grant(w, c, now)
+		l.grant(w, c, now)
 	}
 }
 
 // keepWaiting notes the shortage that the head of the line has found, and arranges its next look.
-func (s *Scheduler) keepWaiting(load *workload, head *pick, now time.Duration) {
-	line, missing := &load.line, load.line.tokens
-	for _, c := range head.usable {
+func (l *cacheLine) keepWaiting(head *pick, now time.Duration) {
+	r, missing := l.room, l.tokens
+	for _, c := range head.fleet.usable {
 		missing -= c.cacheRoom
 	}
-	load.missing.Store(int64(float64(max(missing, 0)) / usableShare))
-	if missing > 0 && now-head.arrived >= reportAfter && now >= line.reportAt {
-		line.reportAt = now + reportPeriod
-		shortage := load.shortage()
-		s.clock.AfterFunc(0, func() {
-			s.logger.Warn("conversations have outgrown the cache, so uncached prompts wait for room", "model", shortage.Model,
+	l.load.missing.Store(int64(float64(max(missing, 0)) / usableShare))
+	if missing > 0 && now-head.arrived >= reportAfter && now >= l.reportAt {
+		l.reportAt = now + reportPeriod
+		shortage := l.load.shortage()
+		r.clock.AfterFunc(0, func() {
+			r.logger.Warn("conversations have outgrown the cache, so uncached prompts wait for room", "model", shortage.Model,
 				"pool", shortage.Pool, "waiting", shortage.Waiting, "missing_tokens", shortage.MissingTokens)
 		})
 	}
-	if !line.looking {
-		line.looking = true
-		period := min(max(head.usable[0].protectFor()/looksPerProtect, minLookPeriod), maxLookPeriod)
-		s.clock.AfterFunc(period, func() { s.lookForRoom(load) })
+	if !l.looking {
+		l.looking = true
+		r.clock.AfterFunc(min(max(head.fleet.usable[0].protectFor()/looksPerProtect, minLookPeriod), maxLookPeriod), l.look)
 	}
 }
 
-func (s *Scheduler) lookForRoom(load *workload) {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
-	load.line.looking = false
-	s.advanceCacheLine(load, s.clock.Now())
+func (l *cacheLine) look() {
+	l.room.mu.Lock()
+	defer l.room.unlock()
+	l.looking = false
+	l.advance(l.room.clock.Now())
 }
 
-// armCacheCheck ends the request's wait at its limit. That is read again every second, since clients
-// may meanwhile show less patience.
-func (s *Scheduler) armCacheCheck(w *waiter, now time.Duration) {
-	p := w.pick
-	p.settings, p.patience = s.settings.Load(), s.patience.Find(p.shedKey())
-	left := p.arrived + p.maxCacheWait(now) - now
+// armCheck ends the request's wait at its limit. That is read again every second, since clients may
+// meanwhile show less patience.
+func (l *cacheLine) armCheck(w *waiter, now time.Duration) {
+	p, r := w.pick, l.room
+	p.settings, p.patience = r.settings.Load(), r.patience.Find(p.shedKey())
+	left := p.arrived + p.gate.maxWait(now) - now
 	if left <= 0 || !p.byPrefix() {
-		s.endCacheWait(w, now)
+		l.endWait(w, now)
 		return
 	}
-	w.stopTimer = s.clock.AfterFunc(min(left, maxCheckPeriod), func() {
-		s.room.mu.Lock()
-		defer s.unlockRoom()
-		if w.inCacheLine {
-			s.armCacheCheck(w, s.clock.Now())
+	w.stopTimer = r.clock.AfterFunc(min(left, maxCheckPeriod), func() {
+		r.mu.Lock()
+		defer r.unlock()
+		if w.line != nil {
+			l.armCheck(w, r.clock.Now())
 		}
 	})
 }

@@ -1,6 +1,10 @@
 package scheduler
 
-import "time"
+import (
+	"time"
+
+	"warmpath/scheduler/estimate"
+)
 
 // A Clock tells the time and runs timers. Replays supply a virtual one.
 type Clock interface {
@@ -31,8 +35,6 @@ func orSystemClock(c Clock) Clock {
 	return c
 }
 
-// seconds is faster than Duration.Seconds, and as exact as estimates need.
-func seconds(d time.Duration) float64 { return float64(d) * 1e-9 }
+func seconds(d time.Duration) float64 { return estimate.Seconds(d) }
 
-// duration converts an estimate, capped at a day so that no input overflows it.
-func duration(seconds float64) time.Duration { return time.Duration(min(seconds, 86400) * 1e9) }
+func duration(seconds float64) time.Duration { return estimate.Duration(seconds) }

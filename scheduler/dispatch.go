@@ -9,14 +9,6 @@ import (
 )
 
 const (
-	// An engine is sent more work once its backlog is down to leadTokens, so that it never runs dry.
-	// However fast it is, that is at least minLeadSeconds, for timers and the network.
-	leadTokens     = 1000
-	minLeadSeconds = 0.005
-	// minHoldTokens is a backlog that fits in one engine step, where order makes no difference.
-	minHoldTokens = 2048
-	// leadShare is the least lead as a share of a typical prefill.
-	leadShare = 0.1
 	// yieldsPerEndpoint bounds, per candidate, how often a waiter lets a free place go to those behind
 	// it because its prompt is cached on another endpoint.
 	yieldsPerEndpoint = 4
@@ -28,48 +20,20 @@ const (
 	sweepPerWaiter = 100 * time.Microsecond
 )
 
-// holdFor is how much longer the endpoint's backlog is worth holding requests for. Only first tokens
-// that are really awaited count, on an engine whose speed is known: a wrong guess must not stall traffic.
-func (e *Endpoint) holdFor(now time.Duration) time.Duration {
-	queued := e.gauge.Load().PrefillTokens()
-	if queued < minHoldTokens || e.prefill.serial.Load() <= 0 {
-		return 0
-	}
-	rate := e.prefill.rate(now)
-	if rate == 0 {
-		return 0
-	}
-	return duration(max(e.prefill.streamedLeft(now, queued, 1/rate)-e.prefill.lead(rate), 0))
-}
-
-// lead is the backlog, in seconds, at which the engine is sent more.
-//
-// An engine may be faster with several prompts than with one: it tokenizes one while it prefills
-// another, or is several engines behind one address. Feeding it twice the overlap seen so far lets the
-// overlap grow until the engine is really saturated. A fixed lead would starve it, and then learn the
-// starved rate.
-func (m *prefillModel) lead(rate float64) float64 {
-	lead := max(leadTokens/rate, minLeadSeconds)
-	if tokens, alone := m.alone.get(); tokens > 0 {
-		lead = max(lead, alone*leadShare) + 2*max(alone-tokens/rate, 0)
-	}
-	return lead
-}
-
 // wake arranges a pass over the waiting room. It takes no lock, and calls made before that pass
 // begins share it.
-func (s *Scheduler) wake() {
-	if s.room.length.Load() > 0 && s.room.woken.CompareAndSwap(false, true) {
-		s.clock.AfterFunc(0, s.dispatch)
+func (r *waitingRoom) wake() {
+	if r.length.Load() > 0 && r.woken.CompareAndSwap(false, true) {
+		r.clock.AfterFunc(0, r.dispatch)
 	}
 }
 
 // dispatch places the waiters that can now start.
-func (s *Scheduler) dispatch() {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
-	s.room.woken.Store(false)
-	s.pass(s.clock.Now(), nil)
+func (r *waitingRoom) dispatch() {
+	r.mu.Lock()
+	defer r.unlock()
+	r.woken.Store(false)
+	r.pass(r.clock.Now(), nil)
 }
 
 // A plan is what passes over the waiting room know of an endpoint.
@@ -97,8 +61,8 @@ type quote struct {
 
 // A planner makes one pass over the waiting room.
 type planner struct {
-	scheduler *Scheduler
-	now       time.Duration
+	room *waitingRoom
+	now  time.Duration
 	// Counts of the endpoints that could still take a waiter.
 	withRoom, free int
 	// opened lists the endpoints with room that have changed since the last pass.
@@ -116,8 +80,8 @@ type planner struct {
 // When limits bind, places come free in no useful order, and filling each from the head of the queue
 // would end affinity just when recomputing costs most. So a waiter whose prompt is on a full endpoint
 // gives the rest of its priority class first refusal.
-func (s *Scheduler) pass(now time.Duration, newcomer *waiter) {
-	r, n := &s.room, planner{scheduler: s, now: now}
+func (r *waitingRoom) pass(now time.Duration, newcomer *waiter) {
+	n := planner{room: r, now: now}
 	n.readEndpoints()
 	sweep, sweepOwed := now >= r.sweepAt, false
 	if sweep {
@@ -149,13 +113,13 @@ func (s *Scheduler) pass(now time.Duration, newcomer *waiter) {
 	if sweepOwed && newcomer != nil && newcomer.Queued() && n.offer(newcomer, false) == deferred {
 		newcomer.quote = quote{} // it was made without the bookings of those ahead
 	}
-	s.armTimer(now, sweepOwed)
+	r.armTimer(now, sweepOwed)
 }
 
 // readEndpoints renews the plans of the endpoints that have signalled or whose hold has ended.
 func (n *planner) readEndpoints() {
 	var healthChanged []*Endpoint
-	for _, e := range n.scheduler.room.wanted {
+	for _, e := range n.room.wanted {
 		e.plan.booked, e.plan.backlogKnown = 0, false
 		n.count(&e.plan, 1)
 		if e.changes.Load() == 0 && (e.plan.heldUntil == 0 || n.now < e.plan.heldUntil) {
@@ -176,26 +140,26 @@ func (n *planner) readEndpoints() {
 
 // followHealth voids the quotes that involve the endpoints, and fails the waiters that are left with none.
 func (n *planner) followHealth(changed []*Endpoint) {
-	for entry := range n.scheduler.room.queue.All {
+	for entry := range n.room.queue.All {
 		w := entry.Value
 		if !slices.ContainsFunc(changed, func(e *Endpoint) bool { return w.candidate(e) != nil }) {
 			continue
 		}
-		n.scheduler.room.voidQuote(w)
-		if !w.pick.findUsable() {
-			n.scheduler.finish(w, ErrNoEndpoint, n.now)
+		n.room.voidQuote(w)
+		if !w.pick.fleet.findUsable() {
+			n.room.finish(w, ErrNoEndpoint, n.now)
 		}
 	}
 }
 
 // spent reports whether no waiter could start now.
 func (n *planner) spent() bool {
-	return n.free == 0 && (n.withRoom == 0 || n.scheduler.room.overdue == 0)
+	return n.free == 0 && (n.withRoom == 0 || n.room.overdue == 0)
 }
 
 // takesWaiters reports whether some waiter could start on the endpoint now.
 func (n *planner) takesWaiters(e *Endpoint) bool {
-	return e.plan.free() || e.plan.hasRoom && n.scheduler.room.overdue > 0
+	return e.plan.free() || e.plan.hasRoom && n.room.overdue > 0
 }
 
 func (n *planner) update(e *Endpoint) {
@@ -220,7 +184,7 @@ func (n *planner) count(p *plan, by int) {
 // visit is a waiter's turn in the pass.
 func (n *planner) visit(w *waiter) result {
 	p := w.pick
-	mayYield := p.mayHold() && w.yields < yieldsPerEndpoint*len(p.usable) && n.now-p.arrived-p.cacheWait < p.settings.QueueTimeout/2
+	mayYield := p.mayHold() && w.yields < yieldsPerEndpoint*len(p.fleet.usable) && n.now-p.arrived-p.gate.waited < p.settings.QueueTimeout/2
 	if n.now >= w.quote.expires {
 		return n.offer(w, mayYield)
 	}
@@ -256,16 +220,15 @@ func (n *planner) checkQuote(w *waiter, mayYield bool) result {
 		case q.choice != nil && e.failed.Load() != c.failed:
 			continue // a new failure makes it look idle, but no cheaper
 		}
-		p.refresh(c, n.now)
+		p.fleet.refresh(c, n.now)
 		switch {
-		case c.tokens > p.bestTokens:
+		case c.tokens > p.fleet.BestTokens:
 			return placed
-		case q.choice == nil && mayYield && p.prefersFullCache(c):
+		case q.choice == nil && mayYield && p.fleet.prefersFullCache(c):
 			yields = true
 		default:
-			var cost Cost
-			p.price(&cost, c, n.now, true)
-			q.cheapestFree = min(q.cheapestFree, cost.Total())
+			price := p.fleet.price(c, n.now, true)
+			q.cheapestFree = min(q.cheapestFree, price.Total())
 		}
 	}
 	switch {
@@ -296,14 +259,14 @@ func (n *planner) quotedCost(w *waiter) float64 {
 
 // offer prices all of a waiter's candidates, and places it or gives it a new quote.
 func (n *planner) offer(w *waiter, mayYield bool) result {
-	r, p := &n.scheduler.room, w.pick
+	r, p := n.room, w.pick
 	if !p.pool.hasRoom() {
 		r.voidQuote(w)
 		return allFull
 	}
-	lifetime := max(minQuoteLifetime, lifetimePerPrice*time.Duration(r.queue.Len()*len(p.usable)))
+	lifetime := max(minQuoteLifetime, lifetimePerPrice*time.Duration(r.queue.Len()*len(p.fleet.usable)))
 	w.quote = quote{expires: n.now + lifetime, cheapestFree: math.Inf(1)}
-	if p.findUsable() && !p.anyHasRoom() {
+	if p.fleet.findUsable() && !p.fleet.anyHasRoom() {
 		return allFull
 	}
 	r.quotes++
@@ -317,9 +280,9 @@ func (n *planner) offer(w *waiter, mayYield bool) result {
 		if !slices.Contains(n.opened, e) {
 			n.opened = append(n.opened, e)
 		}
-		n.scheduler.finish(w, nil, n.now)
+		n.room.finish(w, nil, n.now)
 	case noneUsable:
-		n.scheduler.finish(w, ErrNoEndpoint, n.now)
+		n.room.finish(w, ErrNoEndpoint, n.now)
 	case deferred:
 		c := p.chosen
 		n.update(c.endpoint) // a request that was placed outside a pass may have given it the backlog
@@ -343,9 +306,9 @@ func (n *planner) offerAgain(yielded []*waiter) {
 }
 
 // armTimer arranges a pass for when the first backlog should have cleared, or a sweep is due.
-func (s *Scheduler) armTimer(now time.Duration, sweepOwed bool) {
+func (r *waitingRoom) armTimer(now time.Duration, sweepOwed bool) {
 	const never = time.Duration(math.MaxInt64)
-	r, soonest := &s.room, never
+	soonest := never
 	if sweepOwed {
 		soonest = max(r.sweepAt, now)
 	}
@@ -363,6 +326,6 @@ func (s *Scheduler) armTimer(now time.Duration, sweepOwed bool) {
 	}
 	if soonest != never {
 		r.wakeAt = soonest + time.Millisecond
-		r.stopTimer = s.clock.AfterFunc(r.wakeAt-now, s.dispatch)
+		r.stopTimer = r.clock.AfterFunc(r.wakeAt-now, r.dispatch)
 	}
 }

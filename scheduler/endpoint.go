@@ -11,12 +11,13 @@ import (
 
 	"warmpath/guards"
 	"warmpath/guards/health"
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
 const (
 	// DefaultCacheTokens is the cache size assumed until one is declared or learnt.
-	DefaultCacheTokens = 1 << 20
+	DefaultCacheTokens = estimate.DefaultCacheTokens
 	// DefaultStaleAfter is how long a scrape is believed.
 	DefaultStaleAfter = 5 * time.Second
 )
@@ -49,13 +50,13 @@ type Endpoint struct {
 
 	// Written when a request is placed.
 	openings  atomic.Int32  // recent new conversations; negative until first compared with other endpoints
-	fleetBusy atomic.Uint64 // float64 bits: the mean fraction of engines that its requests found prefilling
+	fleetBusy estimate.Mean // the mean fraction of engines that its requests found prefilling
 	lastTurn  atomic.Uint64 // when a baseline policy last chose it
 	peak      atomic.Int32  // the most leases held since the last scrape; Observe restarts it
 
 	// Written by tickets.
-	prefill       prefillModel
-	cache         cacheModel
+	prefill       estimate.Prefill
+	cache         estimate.Cache
 	stay          atomic.Int64 // the mean time that a lease is held
 	totals        hitTotals
 	servedVersion atomic.Uint32 // the version of text at the latest placement that has been served
@@ -66,7 +67,7 @@ type Endpoint struct {
 	waiters    atomic.Int32 // waiting requests that have it as a candidate
 	heldTokens atomic.Int64 // its even share of their uncached tokens
 	promised   atomic.Int64 // tokens of cache room granted to requests that have yet to start
-	scheduler  atomic.Pointer[Scheduler]
+	room       atomic.Pointer[waitingRoom]
 	plan       plan
 	positions  *candidateIndex // the last one whose list began with this endpoint
 
@@ -127,6 +128,11 @@ func (e *Endpoint) SetElsewhere(requests int) {
 
 func (e *Endpoint) hasRoom() bool { return e.gauge.Admits(e.gauge.Load()) }
 
+// holdFor is how much longer the endpoint's backlog is worth holding requests for.
+func (e *Endpoint) holdFor(now time.Duration) time.Duration {
+	return e.prefill.HoldFor(now, e.gauge.Load().PrefillTokens())
+}
+
 // fraction clamps to [0, 1], with NaN as 0.
 func fraction(v float64) float64 {
 	if v > 0 {
@@ -137,12 +143,7 @@ func fraction(v float64) float64 {
 
 // SetCacheTokens declares the size of the engine's prefix cache, which is where learning starts from.
 // Repeating the same size, or giving zero, changes nothing.
-func (e *Endpoint) SetCacheTokens(tokens int) {
-	tokens = min(tokens, prefix.MaxCapacityTokens)
-	if tokens > 0 && e.cache.declared.Swap(int64(tokens)) != int64(tokens) {
-		e.text.SetCapacity(tokens)
-	}
-}
+func (e *Endpoint) SetCacheTokens(tokens int) { e.cache.Declare(e.text, tokens) }
 
 // Restarted forgets the prompts sent to the engine, and its scraped load. Leases are untouched, and so
 // is the token index, whose feeder sees the restart in order with the events.
@@ -178,7 +179,7 @@ const (
 func (e *Endpoint) signal(change uint32) {
 	if e.Waiting() > 0 {
 		e.changes.Or(change)
-		e.scheduler.Load().wake()
+		e.room.Load().wake()
 	}
 }
 
@@ -219,8 +220,8 @@ func (e *Endpoint) Observe(load ScrapedLoad) {
 	if next.foreign > 0 {
 		next.foreignWaiting = (load.Waiting*next.foreign + total - 1) / total
 	}
-	next.meanForeign = last.meanForeign + (float64(next.foreign)-last.meanForeign)/meanSamples
-	next.meanTotal = last.meanTotal + (float64(total)-last.meanTotal)/meanSamples
+	next.meanForeign = last.meanForeign + (float64(next.foreign)-last.meanForeign)/estimate.Samples
+	next.meanTotal = last.meanTotal + (float64(total)-last.meanTotal)/estimate.Samples
 	e.scraped.Store(next)
 	e.signal(changedLoad)
 }
@@ -267,7 +268,7 @@ func (e *Endpoint) Stats() Stats {
 		Inflight:              e.Inflight(),
 		Limit:                 e.gauge.Limit(),
 		QueuedPrefillTokens:   load.PrefillTokens(),
-		PrefillRate:           e.prefill.rate(now),
+		PrefillRate:           e.prefill.Rate(now),
 		CacheTokens:           e.text.Capacity(),
 		IndexBytes:            e.text.MemoryBytes(),
 		KVEvents:              e.tokens.Coverage(),

@@ -6,7 +6,14 @@ import (
 	"time"
 
 	"warmpath/guards/health"
+	"warmpath/scheduler/cost"
 )
+
+// Cost is the price of one placement, part by part.
+type Cost = cost.Cost
+
+// SlowStartSeconds is the part of Cost.Balance that keeps a request off an endpoint in slow start.
+const SlowStartSeconds = cost.SlowStartSeconds
 
 // An Explanation is what the scheduler would do with a request now, and why.
 type Explanation struct {
@@ -50,27 +57,24 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 	now := p.arrived
 	p.patience = s.patience.Find(p.shedKey())
 	result := p.choose(now, false)
-	if result == noCacheRoom && p.workload.waiting.Load() == 0 {
-		p.granted = p.findRoom(now, p.promptTokens-p.bestTokens)
+	if result == noCacheRoom && p.gate.workload.waiting.Load() == 0 {
+		p.gate.granted = p.gate.findRoom(now, p.fleet.uncached())
 		result = p.choose(now, false)
-	}
-	if result == noneUsable {
-		p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate}
 	}
 	x := Explanation{
 		Policy: p.settings.Policy, PromptTokens: p.promptTokens, Index: -1, Affinity: AffinityNone.String(),
-		Candidates: make([]Candidate, len(p.candidates)),
+		Candidates: make([]Candidate, len(p.fleet.all)),
 	}
 	for i := range x.Candidates {
-		x.Candidates[i] = p.describe(&p.candidates[i], now)
+		x.Candidates[i] = describe(&p.fleet, &p.fleet.all[i], now)
 	}
-	if p.workload != nil && p.workload.waiting.Load() > 0 {
-		x.CacheShortage = new(p.workload.shortage())
+	if p.gate.workload != nil && p.gate.workload.waiting.Load() > 0 {
+		x.CacheShortage = new(p.gate.workload.shortage())
 	}
 	switch result {
 	case noCacheRoom:
 		x.Waits = true
-		x.Reason = fmt.Sprintf("it would push live conversations out of the cache, so it waits up to %v for room", p.maxCacheWait(now).Round(time.Second))
+		x.Reason = fmt.Sprintf("it would push live conversations out of the cache, so it waits up to %v for room", p.gate.maxWait(now).Round(time.Second))
 	case noneUsable:
 		x.Reason = ErrNoEndpoint.Error()
 	case allFull:
@@ -79,7 +83,7 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 		e := p.chosen.endpoint
 		x.Choice, x.Index, x.Affinity = e.id, p.chosen.index, p.affinity().String()
 		x.Candidates[x.Index].Chosen = true
-		if p.trial != nil {
+		if p.fleet.trial != nil {
 			x.Reason = "it is due for a trial"
 			break
 		}
@@ -89,17 +93,17 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 	return x
 }
 
-func (p *pick) describe(c *candidate, now time.Duration) Candidate {
+func describe(s *survey, c *candidate, now time.Duration) Candidate {
 	e := c.endpoint
 	if !c.usable {
-		p.refresh(c, now)
-		c.secondsPerToken = p.secondsPerToken
+		s.refresh(c, now)
+		c.secondsPerToken = s.SecondsPerToken
 	}
 	d := Candidate{
-		Endpoint: e.id, MatchedTokens: c.tokens, MatchedBy: AffinityText.String(), Home: c == p.home,
+		Endpoint: e.id, MatchedTokens: c.tokens, MatchedBy: AffinityText.String(), Home: c == s.conversation.home,
 		Inflight: e.Inflight(), QueuedPrefillTokens: c.load.PrefillTokens(),
 	}
-	p.price(&d.Costs, c, now, false)
+	d.Costs = s.price(c, now, false)
 	d.Cost, d.PrefillRate = d.Costs.Total(), 1/c.secondsPerToken
 	if c.exact {
 		d.MatchedBy = AffinityTokens.String()
@@ -112,7 +116,7 @@ func (p *pick) describe(c *candidate, now time.Duration) Candidate {
 		d.Unavailable = "closed"
 	case !c.usable:
 		d.Unavailable = c.status.String()
-	case !e.gauge.Admits(c.load) && !p.req.Unlimited:
+	case !e.gauge.Admits(c.load) && !s.job.req.Unlimited:
 		d.Unavailable = "full"
 	case c.ruledOut:
 		d.Unavailable = "cache"

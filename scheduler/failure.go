@@ -71,22 +71,22 @@ func (y *penalty) weight() float64 {
 	return 1 / (1 + y.requests)
 }
 
-// surveyFailures sets the candidates' penalties. A penalty raises a candidate at most to the mean load
+// priceFailures sets the candidates' penalties. A penalty raises a candidate at most to the mean load
 // of the others, and by one request more, so a flood of bad requests pushes no conversation off its
 // engine. A recent failure raises it all the way to that mean.
-func (p *pick) surveyFailures(now time.Duration, planned bool) {
-	p.stay = cmp.Or(p.meanStay(), defaultStay)
+func (s *survey) priceFailures(now time.Duration, planned bool) {
+	s.stay = cmp.Or(s.meanStay(), defaultStay)
 	var weights, batch, backlog float64
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		if c.failed != nil {
-			c.penalty = c.endpoint.uncappedPenalty(c.failed, now, p.stay)
+			c.penalty = c.endpoint.uncappedPenalty(c.failed, now, s.stay)
 		}
 		weight := c.penalty.weight()
 		weights += weight
 		batch += weight * float64(c.batch())
 		backlog += weight * c.queueSeconds(now, planned)
 	}
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		if c.failed == nil {
 			continue
 		}
@@ -118,11 +118,11 @@ func (e *Endpoint) uncappedPenalty(f *failedLoad, now, stay time.Duration) penal
 // ageFailures counts a placement against the candidates' recent failures. One on an endpoint that has
 // served nothing since it failed makes that failure recent again, or a whole queue could go there
 // before the first of them had failed.
-func (p *pick) ageFailures() {
-	for _, c := range p.usable {
+func (s *survey) ageFailures(chosen *candidate) {
+	for _, c := range s.usable {
 		switch {
-		case c == p.chosen && c.failed != nil && !c.failed.servedSince.Load():
-			c.failed.tiesToLose.Store(int32(tieRounds * len(p.usable)))
+		case c == chosen && c.failed != nil && !c.failed.servedSince.Load():
+			c.failed.tiesToLose.Store(int32(tieRounds * len(s.usable)))
 		case c.penalty.ties > 0:
 			c.failed.tiesToLose.Add(-1)
 		}
@@ -130,9 +130,9 @@ func (p *pick) ageFailures() {
 }
 
 // meanStay is how long a successful request lasts on the usable candidates, or zero when unknown.
-func (p *pick) meanStay() time.Duration {
+func (s *survey) meanStay() time.Duration {
 	var sum, known int64
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		if stay := c.endpoint.stay.Load(); stay > 0 {
 			sum += stay
 			known++

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -18,7 +19,7 @@ func TestFasterEngineGetsItsShare(t *testing.T) {
 		if counts := f.spread(80, func(int) *attempt { return f.start(f.fresh(5000)) }); counts[0] < 57 || counts[0] > 63 {
 			f.Errorf("spread %v, want 3 to 1", counts)
 		}
-		if time.Sleep(2 * rateLifetime); f.endpoints[1].Stats().PrefillRate != 0 {
+		if time.Sleep(2 * estimate.RateLifetime); f.endpoints[1].Stats().PrefillRate != 0 {
 			f.Error("an old rate is still believed")
 		}
 	})

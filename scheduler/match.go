@@ -3,6 +3,7 @@ package scheduler
 import (
 	"time"
 
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -11,8 +12,6 @@ const (
 	offloadSaving = 0.75
 	// hintLifetime is how long after its first token a prompt may be missing from the KV events.
 	hintLifetime = 2 * time.Second
-	// sharedForks is how many prompts must have left a prefix at its end for it to count as shared.
-	sharedForks = 2
 )
 
 // A match is what one endpoint is believed to have cached of a prompt.
@@ -25,8 +24,8 @@ type match struct {
 }
 
 // matchAll brings the candidates' matches up to date.
-func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
-	if !p.prefills() {
+func (s *survey) matchAll(candidates []*candidate, now time.Duration) {
+	if !s.job.prefills() {
 		return
 	}
 	// Most endpoints hold the same part of a prompt, so each search starts from the usual answer.
@@ -39,23 +38,23 @@ func (p *pick) matchAll(candidates []*candidate, now time.Duration) {
 			continue
 		}
 		if i == 2 && !m.matched {
-			p.prefetch(candidates[i:], blocks.usual, strides.usual)
+			s.prefetch(candidates[i:], blocks.usual, strides.usual)
 		}
-		*m = match{version: version, blocks: e.text.Match(p.req.Chain, blocks.usual), matched: true}
+		*m = match{version: version, blocks: e.text.Match(s.job.req.Chain, blocks.usual), matched: true}
 		if m.blocks != blocks.last {
-			lastTokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+			lastTokens = s.job.req.Chain.Tokens(m.blocks, s.job.promptTokens)
 		}
 		m.tokens = lastTokens
 		blocks.add(m.blocks)
-		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && p.req.knownIDs() >= prefix.StrideTokens {
-			strides.add(p.matchTokens(e, m, coverage, strides.usual, now))
+		if coverage := e.tokens.Coverage(); coverage != prefix.CoverageNone && s.job.req.knownIDs() >= prefix.StrideTokens {
+			strides.add(s.matchTokens(e, m, coverage, strides.usual, now))
 		}
 	}
 }
 
 // refresh brings one candidate's match and load up to date, and keeps the survey.
-func (p *pick) refresh(c *candidate, now time.Duration) {
-	p.matchAll([]*candidate{c}, now)
+func (s *survey) refresh(c *candidate, now time.Duration) {
+	s.matchAll([]*candidate{c}, now)
 	c.readLoad(now)
 }
 
@@ -74,38 +73,38 @@ func (g *guess) add(matched int) {
 
 // prefetch reads the slots that the searches will end at. Each is a miss in the processor's cache, and
 // a tight loop overlaps them where the searches would take them one at a time.
-func (p *pick) prefetch(candidates []*candidate, blocks, strides int) {
+func (s *survey) prefetch(candidates []*candidate, blocks, strides int) {
 	for _, c := range candidates {
-		c.endpoint.text.Prefetch(p.req.Chain, blocks)
+		c.endpoint.text.Prefetch(s.job.req.Chain, blocks)
 	}
-	if p.tokenChain.Len() > 0 {
+	if s.tokenChain.Len() > 0 {
 		for _, c := range candidates {
-			c.endpoint.tokens.Prefetch(&p.tokenChain, strides)
+			c.endpoint.tokens.Prefetch(&s.tokenChain, strides)
 		}
 	}
 }
 
 // matchTokens corrects a text match with the engine's own account, and returns the strides on its GPU.
-func (p *pick) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, usual int, now time.Duration) int {
-	if p.tokenChain.Len() == 0 {
-		p.req.HashTokens(&p.tokenChain)
+func (s *survey) matchTokens(e *Endpoint, m *match, coverage prefix.Coverage, usual int, now time.Duration) int {
+	if s.tokenChain.Len() == 0 {
+		s.job.req.HashTokens(&s.tokenChain)
 	}
-	gpu, anyTier := e.tokens.Match(&p.tokenChain, usual)
-	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), p.promptTokens)
+	gpu, anyTier := e.tokens.Match(&s.tokenChain, usual)
+	tokens := min(int((float64(gpu)+offloadSaving*float64(anyTier-gpu))*prefix.StrideTokens), s.job.promptTokens)
 
 	// The events refute a text match only if they are complete, and stop clearly short of both the
 	// text match and the ids at hand. Prompts that the engine has yet to announce still stand. So do
 	// those with media: the engine keys every block from an image on by that image, which the ids lack.
-	refuted := coverage == prefix.CoverageComplete && !p.req.HasMedia && anyTier < p.tokenChain.Len() && m.tokens > tokens+minSampleTokens
+	refuted := coverage == prefix.CoverageComplete && !s.job.req.HasMedia && anyTier < s.tokenChain.Len() && m.tokens > tokens+estimate.MinTokens
 	if refuted {
 		queued := e.gauge.Load().PrefillTokens()
-		lastWork := time.Duration(max(e.prefill.since.Load(), e.prefill.silentUntil.Load()))
+		lastWork := e.prefill.LastWork()
 		if queued > 0 || now < lastWork+hintLifetime {
-			m.blocks = e.text.MatchRecent(p.req.Chain, m.blocks, queued)
+			m.blocks = e.text.MatchRecent(s.job.req.Chain, m.blocks, queued)
 		} else {
 			m.blocks = 0
 		}
-		m.tokens = p.req.Chain.Tokens(m.blocks, p.promptTokens)
+		m.tokens = s.job.req.Chain.Tokens(m.blocks, s.job.promptTokens)
 	}
 	if tokens+prefix.StrideTokens > m.tokens {
 		m.tokens, m.exact = max(m.tokens, tokens), true

@@ -89,7 +89,7 @@ func (t *poolTable) clone() map[string]*pool {
 // are not named have none.
 func (s *Scheduler) SetPoolsElsewhere(places map[string]int) {
 	s.pools.set(places, (*pool).SetElsewhere)
-	s.wake()
+	s.room.wake()
 }
 
 // PoolDemand is the number of requests in flight or waiting, for each pool that has any.

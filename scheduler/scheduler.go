@@ -2,12 +2,12 @@
 // their load, and makes requests wait when that is better or when limits are reached. It does no I/O.
 //
 // A request is matched against the indexes of the candidates that health allows (match.go), their load
-// is read (survey.go, failure.go), each is given a cost in seconds (cost.go), and the cheapest is reserved
+// is read (survey.go, failure.go), each is given a cost in seconds (package cost), and the cheapest is reserved
 // by a compare-and-swap against the load that was costed (pick.go). That path allocates nothing, and locks
 // only to claim a trial or to add a pool. A request that cannot or should not start yet waits in one queue
 // (wait.go, dispatch.go), unless it is refused (shed.go). When conversations outgrow the caches, an uncached
 // prompt first waits for room in one (workingset.go, cachewait.go). Its Ticket then reports what happened, from
-// which the endpoint learns its engine's speed and cache size (learn.go).
+// which the endpoint learns its engine's speed and cache size (package estimate).
 package scheduler
 
 import (
@@ -23,6 +23,7 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"warmpath/guards/admission"
+	"warmpath/scheduler/cost"
 	"warmpath/scheduler/prefix"
 )
 
@@ -92,6 +93,8 @@ type Options struct {
 	NeverShed bool
 	// PoolLimits caps the requests in flight, by Request.Pool.
 	PoolLimits map[string]int
+	// Cost replaces the weights of the cost, for replays that measure what each is worth.
+	Cost *cost.Params
 
 	// Configure ignores the rest.
 	Logger  *slog.Logger
@@ -149,7 +152,6 @@ type Request struct {
 // goroutines of arriving requests and of the Clock's timers.
 type Scheduler struct {
 	clock    Clock
-	logger   *slog.Logger
 	metrics  *schedulerMetrics
 	settings atomic.Pointer[Options] // with the defaults filled in; written by Configure
 	picks    sync.Pool               // of *pick
@@ -166,10 +168,13 @@ type Scheduler struct {
 
 // New returns a Scheduler.
 func New(opts Options) *Scheduler {
-	s := &Scheduler{clock: orSystemClock(opts.Clock), logger: cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))}
-	s.picks.New = func() any { return &pick{scheduler: s} }
+	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
+	s := &Scheduler{clock: orSystemClock(opts.Clock)}
+	s.picks.New = func() any { return new(pick) }
 	s.undos.New = func() any { return new(prefix.Undo) }
 	s.metrics = newSchedulerMetrics(opts.Metrics, s)
+	s.room = waitingRoom{clock: s.clock, logger: opts.Logger, metrics: s.metrics, settings: &s.settings, patience: &s.patience}
+	s.workloads.room = &s.room
 	s.Configure(opts)
 	return s
 }
@@ -180,11 +185,12 @@ func (s *Scheduler) Configure(opts Options) {
 	opts.Policy = cmp.Or(opts.Policy, PolicyPrefix)
 	opts.MaxCacheWait = max(cmp.Or(opts.MaxCacheWait, opts.MaxHold, DefaultMaxCacheWait), 0)
 	opts.MaxHold = max(cmp.Or(opts.MaxHold, DefaultMaxHold), 0)
+	opts.Cost = cmp.Or(opts.Cost, new(cost.Defaults()))
 	opts.QueueSize = max(cmp.Or(opts.QueueSize, DefaultQueueSize), 0)
 	opts.QueueTimeout = cmp.Or(max(opts.QueueTimeout, 0), DefaultQueueTimeout)
 
 	s.room.mu.Lock()
-	defer s.unlockRoom()
+	defer s.room.unlock()
 	s.pools.set(opts.PoolLimits, (*pool).SetLimit)
 	s.settings.Store(&opts)
 	for entry := range s.room.queue.All {
@@ -195,11 +201,11 @@ func (s *Scheduler) Configure(opts Options) {
 			s.room.markOverdue(w)
 		}
 	}
-	s.pass(s.clock.Now(), nil)
+	s.room.pass(s.clock.Now(), nil)
 }
 
 // Queued is the number of requests that are waiting.
-func (s *Scheduler) Queued() int { return int(s.room.length.Load() + s.room.inCacheLines.Load()) }
+func (s *Scheduler) Queued() int { return s.room.queued() }
 
 // Acquire chooses one of the request's candidates and reserves it in t, waiting first if it must.
 // On success the caller must Release, Fail or Abandon t; on an error t holds nothing. A released ticket can be reused.
@@ -210,12 +216,12 @@ func (s *Scheduler) Acquire(ctx context.Context, req *Request, t *Ticket) error 
 		return err
 	}
 	outcome := make(chan error, 1)
-	w := s.enqueue(p, t, func(err error) { outcome <- err })
+	w := s.room.enqueue(p, t, func(err error) { outcome <- err })
 	select {
 	case err := <-outcome:
 		return err
 	case <-ctx.Done():
-		s.leave(w, ctx.Err())
+		s.room.leave(w, ctx.Err())
 		if <-outcome == nil {
 			t.end(unsent)
 			if t.Trial {
@@ -236,8 +242,8 @@ func (s *Scheduler) Submit(req *Request, t *Ticket, done func(error)) (leave fun
 		done(err)
 		return nil
 	}
-	w := s.enqueue(p, t, done)
-	return func(cause error) { s.leave(w, cause) }
+	w := s.room.enqueue(p, t, done)
+	return func(cause error) { s.room.leave(w, cause) }
 }
 
 // tryAcquire places a request without the queue. It returns a pick only if the request has to queue.
@@ -270,6 +276,25 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 		p.free()
 		return nil, ErrNoRoom
 	}
-	p.pastCacheLine = result != noCacheRoom
+	p.gate.passed = result != noCacheRoom
 	return p, nil
+}
+
+// Recall ends the wait of some requests with ErrRecalled, so that they can ask again with better
+// candidates. A decode leg is never recalled, since its prefill is done. wanted runs under a mutex.
+func (s *Scheduler) Recall(wanted func(*Request) bool) {
+	s.room.mu.Lock()
+	defer s.room.unlock()
+	for entry := range s.room.queue.All {
+		if wanted(&entry.Value.pick.req) {
+			s.room.finish(entry.Value, ErrRecalled, s.clock.Now())
+		}
+	}
+	for _, load := range s.workloads.all() {
+		for entry := range load.line.queue.All {
+			if wanted(&entry.Value.pick.req) {
+				load.line.drop(entry.Value, ErrRecalled, s.clock.Now())
+			}
+		}
+	}
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/zeebo/xxh3"
 
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -50,11 +51,11 @@ func (r *Request) knownIDs() int {
 
 // balancers is Options.Balancers for this request. A leader knows of its followers' load, so it infers
 // from the rest whether there are balancers that don't follow it.
-func (p *pick) balancers() int {
-	if p.req.Led && p.settings.Balancers > 1 {
+func (j *job) balancers() int {
+	if j.req.Led && j.settings.Balancers > 1 {
 		return 0
 	}
-	return p.settings.Balancers
+	return j.settings.Balancers
 }
 
 // An Ending is how an attempt ended.
@@ -111,7 +112,7 @@ func (t *Ticket) EndPrefill() {
 	t.firstTokenAt.CompareAndSwap(0, int64(now))
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
 		t.noteServed()
-		e.prefill.credit(now, tokens)
+		e.prefill.Credit(now, tokens)
 		e.signal(changedLoad)
 	}
 }
@@ -148,26 +149,20 @@ func (s *Scheduler) Adopt(req *Request, a Adoption, t *Ticket) bool {
 	only.Candidates = req.Candidates[a.Index : a.Index+1]
 	p := s.newPick(&only)
 	defer p.free()
-	now, c := s.clock.Now(), &p.candidates[0]
+	now, c := s.clock.Now(), &p.fleet.all[0]
 	*t = Ticket{Queued: req.Waited}
 
 	c.index, c.usable = a.Index, true
-	p.usable, p.trial, p.chosen = append(p.usable[:0], c), nil, c
-	p.matchAll(p.usable, now)
-	p.read(now, false)
-	c.tokens, p.opening = min(a.PredictedTokens, p.promptTokens), false
+	p.fleet.usable, p.fleet.trial, p.chosen = append(p.fleet.usable[:0], c), nil, c
+	p.fleet.read(now, false)
+	c.tokens, p.fleet.conversation.opening = min(a.PredictedTokens, p.promptTokens), false
 
-	e, start := c.endpoint, prefillStart{at: max(now-a.Age, 0), aheadTokens: c.load.PrefillTokens()}
+	e, start := c.endpoint, estimate.Start{At: max(now-a.Age, 0)}
 	if req.Streamed && p.prefills() {
-		start.tokens = max(p.promptTokens-c.tokens, 1)
-		if start.aheadTokens == 0 {
-			e.prefill.since.Store(int64(start.at))
-		}
-		e.prefill.sent.Add(int64(start.tokens))
-		start.aheadFor = now - time.Duration(e.prefill.since.Load())
+		start = e.prefill.Begin(start.At, max(p.promptTokens-c.tokens, 1), 0, c.load.PrefillTokens())
 	}
 	// The lease comes before the check, so that a drain either stops the request or sees it.
-	if !t.lease.Force(&e.gauge, start.tokens) || e.Closed() && !req.Guest {
+	if !t.lease.Force(&e.gauge, start.Tokens) || e.Closed() && !req.Guest {
 		t.lease.Release()
 		return false
 	}
@@ -178,7 +173,7 @@ func (s *Scheduler) Adopt(req *Request, a Adoption, t *Ticket) bool {
 	t.PredictedTokens, t.BestTokens, t.CacheWait = c.tokens, min(max(a.BestTokens, c.tokens), p.promptTokens), a.CacheWait
 	t.placement = placement{
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), guest: req.Guest,
-		candidates: len(req.Candidates), expectedStay: p.stay, workload: p.workload,
+		candidates: len(req.Candidates), expectedStay: p.fleet.stay, workload: p.gate.workload,
 	}
 	if n := int32(c.load.Requests() + 1); n > e.peak.Load() {
 		e.peak.Store(n)

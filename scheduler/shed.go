@@ -9,18 +9,18 @@ import (
 )
 
 // refusal is the error for a waiter that the limits leave no room for.
-func (s *Scheduler) refusal(w *waiter, cause error) error {
-	s.metrics.refused(cause)
-	return admission.Refuse(cause, s.expectedWait(w))
+func (r *waitingRoom) refusal(w *waiter, cause error) error {
+	r.metrics.refused(cause)
+	return admission.Refuse(cause, r.expectedWait(w))
 }
 
 // expectedWait estimates a waiter's time to get under the limits, from how fast places have been
 // freed. It is zero when unknown.
-func (s *Scheduler) expectedWait(w *waiter) time.Duration {
+func (r *waitingRoom) expectedWait(w *waiter) time.Duration {
 	p := w.pick
 	// With the limits reached, the requests in flight are as many as there can be.
 	places, rivals := 0, 0
-	for _, c := range p.usable {
+	for _, c := range p.fleet.usable {
 		places += c.endpoint.gauge.Load().Requests()
 		rivals = max(rivals, c.endpoint.Waiting()-1)
 	}
@@ -30,50 +30,38 @@ func (s *Scheduler) expectedWait(w *waiter) time.Duration {
 	if places == 0 {
 		return 0
 	}
-	ahead := float64(min(s.room.queue.Ahead(&w.Entry), rivals)) + 0.5
-	return duration(ahead * seconds(p.meanStay()) / float64(places))
+	ahead := float64(min(r.queue.Ahead(&w.Entry), rivals)) + 0.5
+	return duration(ahead * seconds(p.fleet.meanStay()) / float64(places))
 }
 
 // oversubscribed reports whether more requests wait for the usable candidates than their limits have
 // room for.
-func (p *pick) oversubscribed() bool {
+func (s *survey) oversubscribed() bool {
 	places, waiters := 0, 0
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		e := c.endpoint
 		places += e.gauge.Room(e.gauge.Load())
 		waiters = max(waiters, e.Waiting())
 	}
-	if p.pool != nil {
-		places = min(places, p.pool.Room(p.pool.Load()))
+	if s.job.pool != nil {
+		places = min(places, s.job.pool.Room(s.job.pool.Load()))
 	}
 	return waiters > places
 }
 
-func (p *pick) shedKey() admission.ShedKey {
-	return admission.ShedKey{Model: p.req.Model, Pool: p.req.Pool}
-}
-
-// maxWait is the longest that the request should be left to wait, or zero if it is not to be shed.
-func (p *pick) maxWait(now time.Duration) time.Duration {
-	if p.settings.NeverShed || p.req.DecodeOnly {
-		return 0
-	}
-	return p.patience.MaxWait(now, p.req.Priority)
-}
-
 // shouldShed reports whether the request's client would probably leave before it was answered.
-func (p *pick) shouldShed(now time.Duration) bool {
-	limit := p.maxWait(now)
-	return limit > 0 && p.shortestWait(now) > limit
+func (s *survey) shouldShed(now time.Duration) bool {
+	limit := s.job.maxWait(now)
+	return limit > 0 && s.shortestWait(now) > limit
 }
 
 // shortestWait is how soon any usable candidate could begin on a newcomer, here and in the engine together.
-func (p *pick) shortestWait(now time.Duration) time.Duration {
+func (s *survey) shortestWait(now time.Duration) time.Duration {
 	shortest := math.Inf(1)
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		e := c.endpoint
 		c.readLoad(now)
-		c.secondsPerToken = cmp.Or(c.secondsPerToken, p.secondsPerToken) // if it has only just become usable
+		c.secondsPerToken = cmp.Or(c.secondsPerToken, s.SecondsPerToken) // if it has only just become usable
 		wait := c.backlog(now)
 		// The engine's own queue also shows what prefill can't: a full batch, and requests that aren't streamed.
 		if o := c.scraped; o != nil && o.Waiting > 0 && c.batch() > o.Running {
@@ -91,30 +79,30 @@ func (p *pick) shortestWait(now time.Duration) time.Duration {
 func (p *pick) shed(now time.Duration) error {
 	p.patience.Shed(now)
 	p.scheduler.metrics.shed.Inc()
-	return admission.Refuse(ErrOverloaded, p.shortestWait(now))
+	return admission.Refuse(ErrOverloaded, p.fleet.shortestWait(now))
 }
 
 // trim shortens the queue that a newcomer has joined to what clients will bear. Those that have waited
 // far too long go first. The rest are chosen as in a full queue, so that priorities and tenants' shares hold.
-func (s *Scheduler) trim(newcomer *waiter, now time.Duration) {
-	for entry := range s.room.queue.All {
+func (r *waitingRoom) trim(newcomer *waiter, now time.Duration) {
+	for entry := range r.queue.All {
 		p := entry.Value.pick
 		// It may have arrived before the first client of its key gave up.
 		if p.patience == nil {
-			p.patience = s.patience.Find(p.shedKey())
+			p.patience = r.patience.Find(p.shedKey())
 		}
-		if limit := p.maxWait(now); limit > 0 && now-p.arrived-p.cacheWait > 2*limit {
-			s.finish(entry.Value, p.shed(now), now)
+		if limit := p.maxWait(now); limit > 0 && now-p.arrived-p.gate.waited > 2*limit {
+			r.finish(entry.Value, p.shed(now), now)
 		}
 	}
 	for newcomer.Queued() {
-		victim := s.room.queue.Victim(&newcomer.Entry).Value
-		if !victim.pick.shouldShed(now) {
-			if !newcomer.pick.shouldShed(now) {
+		victim := r.queue.Victim(&newcomer.Entry).Value
+		if !victim.pick.fleet.shouldShed(now) {
+			if !newcomer.pick.fleet.shouldShed(now) {
 				return
 			}
 			victim = newcomer
 		}
-		s.finish(victim, victim.pick.shed(now), now)
+		r.finish(victim, victim.pick.shed(now), now)
 	}
 }

@@ -80,7 +80,7 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 				if p, err := f.tryAcquire(req, &v.Ticket); p == nil {
 					outcomes <- outcome{v, err}
 				} else {
-					v.waiter = f.enqueue(p, &v.Ticket, func(err error) { outcomes <- outcome{v, err} })
+					v.waiter = f.room.enqueue(p, &v.Ticket, func(err error) { outcomes <- outcome{v, err} })
 				}
 			}
 		}
@@ -124,7 +124,7 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 				v.Abandon()
 				end(v, &v.crowd.left)
 			default:
-				f.leave(v.waiter, errWaiting)
+				f.room.leave(v.waiter, errWaiting)
 				end(v, &v.crowd.left)
 			}
 		}

@@ -2,10 +2,12 @@ package scheduler
 
 import (
 	"math"
+	"slices"
 	"time"
 
-	"warmpath/guards"
 	"warmpath/guards/health"
+	"warmpath/scheduler/cost"
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -19,89 +21,120 @@ const (
 	// So does a rate learnt from prefills both smaller and quicker than these, which is mostly latency.
 	tellingTokens  = 1024
 	tellingSeconds = 0.05
-	// An endpoint is crowded once it has crowdedShare times its share of recent new conversations.
-	crowdedShare = 1.4
-	// openingsWindow is the count of new conversations at which all counts are halved.
-	openingsWindow = 64
 	// peerShare is the part of an engine's load above which others are taken to be using it. One equal
 	// peer sends half.
 	peerShare = 0.2
 )
 
-// A candidate is one endpoint as a request saw it.
-type candidate struct {
-	endpoint *Endpoint
-	index    int // in Request.Candidates
-	match
-	load            guards.Load
-	scraped         *observation // nil when stale
-	failed          *failedLoad  // nil without recent failures
-	penalty         penalty
-	secondsPerToken float64
-	hashOrder       uint64 // its place in the rendezvous order, highest first
-	status          health.Status
-	usable          bool
-	learnt          bool // secondsPerToken is its own
-	crowded         bool
-
-	// Set by working-set admission.
-	cacheRoom int  // tokens
-	cacheIdle bool // nothing is protected
-	ruledOut  bool
-}
-
-func (c *candidate) readLoad(now time.Duration) {
-	c.load, c.scraped = c.endpoint.gauge.Load(), c.endpoint.observed(now)
-}
-
-// pricedBatch is batch with the attempts that have failed.
-func (c *candidate) pricedBatch() float64 { return float64(c.batch()) + c.penalty.requests }
-
-// batch is the number of requests on the engine.
-func (c *candidate) batch() int {
-	if c.scraped != nil {
-		return c.load.Requests() + c.scraped.foreign
-	}
-	return c.load.Requests()
-}
-
-// A survey is what the cost of one candidate needs to know about all the usable ones.
+// A survey is a request's reading of its candidates.
 type survey struct {
-	secondsPerToken float64 // of the mean engine
-	slowest         float64 // the most seconds per token of any
-	meanBatch       float64
-	busyNow         float64 // the fraction of candidates that are prefilling
-	recomputeWeight float64 // the delay to others for each second of prefill work
-	peers           float64 // from 0 to 1, how sure it is that other balancers share the endpoints
+	job        *job
+	firstTurns *firstTurns
+	tokenChain prefix.TokenChain // empty until an endpoint with KV events needs it
+	all        []candidate       // parallel to Request.Candidates
+	usable     []*candidate      // those that health allows; nothing else is read or priced
+	trial      *candidate        // the usable one whose trial this request should be, if any
 
-	failures bool          // some candidate has failed recently
-	stay     time.Duration // how long a successful request lasts; read only if there are failures
-
-	warmest    *candidate // the candidate with the best match
-	bestTokens int
-	opening    bool       // no endpoint has served this conversation
-	owned      bool       // some have more of this conversation than others
-	stranger   bool       // it has a history that this balancer has not seen
-	home       *candidate // the candidate that the session or the conversation hashes to
+	// Set by read.
+	cost.Request
+	busyNow      float64       // the fraction of candidates that are prefilling
+	failures     bool          // some candidate has failed recently
+	stay         time.Duration // how long a successful request lasts; read only if there are failures
+	warmest      *candidate    // the candidate with the best match
+	conversation conversation
 }
 
-// read takes each usable candidate's load, and surveys them.
-func (p *pick) read(now time.Duration, planned bool) {
-	var rates, learnt, batches, prefilling, busy, foreign, total, shared float64
-	failures := false
-	for _, c := range p.usable {
+// reset lists the candidates of a new job.
+func (s *survey) reset() {
+	endpoints := s.job.req.Candidates
+	s.tokenChain.Set(nil, "", "")
+	s.all = slices.Grow(s.all[:0], len(endpoints))[:len(endpoints)]
+	clear(s.all)
+	for i, e := range endpoints {
+		s.all[i].endpoint, s.all[i].index = e, i
+	}
+}
+
+// take brings the whole survey up to date, and reports whether any candidate is usable. When planned,
+// it counts the prefill that waiters ahead have booked.
+func (s *survey) take(now time.Duration, planned bool) bool {
+	found := s.findUsable()
+	s.read(now, planned)
+	return found
+}
+
+// read is take for the candidates that have been found usable.
+func (s *survey) read(now time.Duration, planned bool) {
+	j := s.job
+	s.Request = cost.Request{
+		PromptTokens: j.promptTokens, Prefills: j.prefills(), Session: j.req.SessionKey != "", SecondsPerToken: 1.0 / defaultPrefillRate,
+	}
+	s.conversation = conversation{}
+	if len(s.usable) == 0 {
+		return
+	}
+	s.matchAll(s.usable, now)
+	s.readLoads(now)
+	s.readRates(now)
+	s.stay = defaultStay
+	if s.failures {
+		s.priceFailures(now, planned)
+	}
+	s.warmest = s.usable[0]
+	leastTokens := j.promptTokens
+	for _, c := range s.usable {
+		if c.tokens > s.warmest.tokens {
+			s.warmest = c
+		}
+		leastTokens = min(leastTokens, c.tokens)
+	}
+	s.BestTokens = s.warmest.tokens
+	if j.byPrefix() {
+		s.conversation = findConversation(s)
+		s.FollowUp = !s.conversation.opening && s.BestTokens > leastTokens
+	}
+}
+
+// findUsable reads the candidates' health, and reports whether any is usable. Those are the ready
+// ones or else the last resorts, and one that is due for a trial which this request can be.
+func (s *survey) findUsable() bool {
+	s.usable, s.trial = s.usable[:0], nil
+	for i := range s.all {
+		c := &s.all[i]
+		c.status = c.endpoint.health.Status()
+		c.usable = c.status == health.Ready
+		if c.usable {
+			s.usable = append(s.usable, c)
+		}
+	}
+	if len(s.usable) == len(s.all) {
+		return len(s.usable) > 0
+	}
+	req := &s.job.req
+	useLastResorts := len(s.usable) == 0 && !req.ReadyOnly
+	for i := range s.all {
+		c := &s.all[i]
+		if c.status == health.TrialDue && req.MayTrial && s.trial == nil && c.endpoint.hasRoom() && s.job.pool.hasRoom() {
+			s.trial = c
+		}
+		if c == s.trial || useLastResorts && c.status.LastResort() {
+			c.usable = true
+			s.usable = append(s.usable, c)
+		}
+	}
+	return len(s.usable) > 0
+}
+
+// readLoads takes each usable candidate's load, and finds how busy the fleet is and whether it is shared.
+func (s *survey) readLoads(now time.Duration) {
+	var batches, prefilling, busy, foreign, total, shared float64
+	s.failures = false
+	for _, c := range s.usable {
 		e := c.endpoint
 		c.readLoad(now)
 		c.crowded, c.ruledOut = false, false
 		if f := e.failed.Load(); f != nil || c.failed != nil {
-			c.failed, c.penalty, failures = f, penalty{}, true
-		}
-		rate := min(e.prefill.rate(now), maxPrefillRate)
-		c.learnt = rate > 0
-		if c.learnt {
-			c.secondsPerToken = 1 / rate
-			rates += rate
-			learnt++
+			c.failed, c.penalty, s.failures = f, penalty{}, true
 		}
 		if o := c.scraped; o != nil {
 			foreign += o.meanForeign
@@ -111,151 +144,80 @@ func (p *pick) read(now time.Duration, planned bool) {
 			}
 		}
 		batches += float64(c.batch())
-		busy += math.Float64frombits(e.fleetBusy.Load())
-		if c.load.PrefillTokens() > 0 || e.prefill.silentLeft(now) > 0 {
+		busy += e.fleetBusy.Value()
+		if c.load.PrefillTokens() > 0 || e.prefill.UnstreamedLeft(now) > 0 {
 			prefilling++
 		}
 	}
-
-	n := float64(len(p.usable))
-	p.survey = survey{secondsPerToken: 1.0 / defaultPrefillRate, meanBatch: batches / n, busyNow: prefilling / n, failures: failures, stay: defaultStay}
-	if learnt > 0 {
-		p.secondsPerToken = learnt / rates
-	}
-	for _, c := range p.usable {
-		tokens, seconds := c.endpoint.prefill.busy.get()
-		if !c.learnt || tokens < tellingTokens && seconds < tellingSeconds || math.Abs(c.secondsPerToken-p.secondsPerToken) < rateTolerance*p.secondsPerToken {
-			c.secondsPerToken = p.secondsPerToken
-		}
-		p.slowest = max(p.slowest, c.secondsPerToken)
-	}
-	// Waiting in a queue at utilisation u goes as u/(1-u), so what added work costs goes as its square.
-	// Affinity is thus worth little on an idle fleet, and a great deal on a busy one.
-	utilisation := min(busy/n*(total+1)/(total+1-foreign), 0.99)
-	waits := utilisation / (1 - utilisation)
-	p.recomputeWeight = min(waits*waits/2, maxRecomputeWeight)
+	n, settings := float64(len(s.usable)), s.job.settings
+	s.MeanBatch, s.busyNow = batches/n, prefilling/n
+	s.RecomputeWeight = settings.Cost.RecomputeWeight(busy / n * (total + 1) / (total + 1 - foreign))
 	switch {
-	case p.balancers() > 1:
-		p.peers = 1
-	case p.balancers() == 0:
+	case s.job.balancers() > 1:
+		s.Peers = 1
+	case s.job.balancers() == 0:
 		// A peer loads every engine. Load on only some of them is a client that goes to them directly.
-		p.peers = fraction(4*shared/n - 2)
-	}
-	if failures {
-		p.surveyFailures(now, planned)
-	}
-	p.surveyMatches()
-}
-
-func (p *pick) surveyMatches() {
-	best, leastTokens := p.usable[0], p.promptTokens
-	for _, c := range p.usable {
-		if c.tokens > best.tokens {
-			best = c
-		}
-		leastTokens = min(leastTokens, c.tokens)
-	}
-	p.warmest, p.bestTokens = best, best.tokens
-	if !p.byPrefix() {
-		return
-	}
-	// A match longer than this balancer's own record came from KV events, and is a peer's conversation.
-	recorded := p.req.Chain.Tokens(best.blocks, p.promptTokens)
-	anchor := p.req.Chain.AnchorBlocks()
-	unknown := best.blocks < max(anchor, 1)
-	p.opening = best.tokens <= recorded+minSampleTokens &&
-		(unknown || best.endpoint.text.Forks(p.req.Chain, best.blocks) >= sharedForks || p.sharedElsewhere(best))
-	earlier := p.findEarlierTurn(best.blocks)
-	p.opening = p.opening && earlier == nil
-	p.owned = !p.opening && best.tokens > leastTokens
-	p.stranger = unknown && anchor > 0 && p.req.Chain.Len() > anchor
-
-	if p.opening && p.req.SessionKey == "" {
-		limit := max(crowdedShare*(p.meanOpenings()+1/float64(len(p.usable))), 2)
-		for _, c := range p.usable {
-			c.crowded = float64(c.endpoint.openings.Load()+1) > limit
-		}
-	}
-	if p.peers > 0 && p.req.SessionKey == "" {
-		p.key = p.conversationKey()
-	}
-	// Skipping a crowded home would hide a new conversation from other balancers.
-	p.findHome(p.peers < 0.5 || best.blocks == p.req.Chain.Len())
-	if earlier != nil && p.peers < 0.5 {
-		p.home = earlier
+		s.Peers = fraction(4*shared/n - 2)
 	}
 }
 
-// conversationKey is the chain's anchor, moved past any prefix that many conversations share. Few-shot
-// examples and agents' boilerplate give them all the same first user message, and so the same home.
-func (p *pick) conversationKey() uint64 {
-	if p.req.Conversation != 0 && !p.req.SharedName {
-		// With peers a home pulls hard, so an agent's sub-agents, which share its name, get their own.
-		return prefix.Mix(p.req.Conversation, p.req.Chain.Anchor())
-	}
-	chain, first, last := p.req.Chain, p.usable[0], p.usable[len(p.usable)-1]
-	for blocks := min(p.warmest.blocks, chain.Len()-1); blocks >= max(chain.AnchorBlocks(), 1); blocks-- {
-		forks := p.warmest.endpoint.text.Forks(chain, blocks)
-		if forks == 0 && blocks != first.blocks && blocks != last.blocks {
-			continue // nothing suggests that prompts part here, so spare the other endpoints' indexes
-		}
-		for _, c := range p.usable {
-			if c != p.warmest && c.blocks >= blocks {
-				forks += c.endpoint.text.Forks(chain, blocks)
-			}
-		}
-		if forks > sharedForks {
-			return chain.Hash(blocks)
+// readRates gives each usable candidate its own prefill rate if that is telling, and otherwise the mean.
+func (s *survey) readRates(now time.Duration) {
+	var rates, learnt float64
+	for _, c := range s.usable {
+		rate := min(c.endpoint.prefill.Rate(now), maxPrefillRate)
+		c.learnt = rate > 0
+		if c.learnt {
+			c.secondsPerToken = 1 / rate
+			rates += rate
+			learnt++
 		}
 	}
-	return chain.Anchor()
-}
-
-// findHome finds the first usable candidate in the rendezvous order of the request's key.
-func (p *pick) findHome(skipCrowded bool) {
-	var home *candidate
-	var highest uint64
-	for _, c := range p.usable {
-		c.hashOrder = prefix.Mix(p.key, c.endpoint.idHash)
-		if c.hashOrder >= highest && (!skipCrowded || !c.crowded) {
-			home, highest = c, c.hashOrder
-		}
+	if learnt > 0 {
+		s.SecondsPerToken = learnt / rates
 	}
-	if home != nil {
-		p.home, home.crowded = home, false
+	mean := s.SecondsPerToken
+	for _, c := range s.usable {
+		tokens, seconds := c.endpoint.prefill.Typical()
+		if !c.learnt || tokens < tellingTokens && seconds < tellingSeconds || math.Abs(c.secondsPerToken-mean) < rateTolerance*mean {
+			c.secondsPerToken = mean
+		}
+		s.Slowest = max(s.Slowest, c.secondsPerToken)
 	}
 }
 
-// meanOpenings starts the counts afresh when there is a newcomer, which would otherwise be flooded until
-// it caught up. A candidate that has just failed counts as the most used, or its low count would make
-// the others look crowded.
-func (p *pick) meanOpenings() float64 {
-	var sum, most, failing int32
-	for _, c := range p.usable {
-		n := c.endpoint.openings.Load()
-		switch {
-		case n < 0:
-			for _, c := range p.usable {
-				c.endpoint.openings.Store(0)
-			}
-			return 0
-		case c.penalty.ties > 0:
-			failing++
-		default:
-			sum += n
-		}
-		most = max(most, n)
+// withPeers reports whether other balancers probably share the engines.
+func (s *survey) withPeers() bool { return s.Peers >= 0.5 }
+
+// uncached is the part of the prompt that no candidate has.
+func (s *survey) uncached() int { return s.PromptTokens - s.BestTokens }
+
+// price is the cost of a candidate. When planned, it counts the prefill that waiters ahead have booked.
+func (s *survey) price(c *candidate, now time.Duration, planned bool) cost.Cost {
+	j, e, slotWait := s.job, c.endpoint, c.slotWait()
+	priced := cost.Endpoint{
+		CachedTokens: c.tokens, SecondsPerToken: c.secondsPerToken, Batch: c.pricedBatch(),
+		QueueSeconds: max(c.queueSeconds(now, planned), slotWait) + c.penalty.seconds,
+		SlowStart:    j.ramping(e), LacksSlot: slotWait > 0, Crowded: c.crowded, Home: c == s.conversation.home,
 	}
-	return float64(sum+failing*most) / float64(len(p.usable))
+	if ties := float64(c.penalty.ties); ties > 0 {
+		priced.RecentFailure = ties / (ties + 1)
+	}
+	if c.scraped != nil {
+		priced.KVUsage = c.scraped.KVUsage
+	}
+	priced.LacksAdapter = j.req.Adapter != "" && (c.scraped == nil || !slices.Contains(c.scraped.ActiveAdapters, j.req.Adapter))
+	priced.SharedPrefix = c.crowded && c.atSharedPrefix(j.req.Chain)
+	priced.SeesPeers = priced.Home && j.req.knownIDs() > 0 && e.tokens.Coverage() == prefix.CoverageComplete
+	return j.settings.Cost.Price(&s.Request, &priced)
 }
 
-// remember updates the moving figures that later surveys read. A race may lose an update.
-func (p *pick) remember(chosen *Endpoint) {
-	busy := math.Float64frombits(chosen.fleetBusy.Load())
-	chosen.fleetBusy.Store(math.Float64bits(busy + (p.busyNow-busy)/meanSamples))
-	if p.opening && chosen.openings.Add(1) >= openingsWindow {
-		for _, e := range p.req.Candidates {
-			e.openings.Store(e.openings.Load() >> 1)
-		}
-	}
+// anyHasRoom reports whether some usable candidate is under its limit.
+func (s *survey) anyHasRoom() bool {
+	return slices.ContainsFunc(s.usable, func(c *candidate) bool { return c.endpoint.hasRoom() })
+}
+
+// prefersFullCache reports whether an endpoint that is at its limit has much more of the prompt than c.
+func (s *survey) prefersFullCache(c *candidate) bool {
+	return s.BestTokens-c.tokens >= estimate.StepTokens && !s.warmest.endpoint.hasRoom()
 }

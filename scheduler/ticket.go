@@ -6,6 +6,7 @@ import (
 
 	"warmpath/guards"
 	"warmpath/guards/admission"
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -49,7 +50,7 @@ type Ticket struct {
 type placement struct {
 	scheduler *Scheduler
 	pool      *pool
-	start     prefillStart
+	start     estimate.Start
 	shedKey   admission.ShedKey
 	unlimited bool
 
@@ -62,14 +63,14 @@ type placement struct {
 	expectedStay time.Duration
 
 	// The rest is set only for a request whose prompt the engine computes.
-	promptTokens int
-	prefillTime  time.Duration // estimated
-	silentUntil  time.Duration // when the prefill of a non-streamed request should end
-	opening      bool          // it was counted as a new conversation
-	workload     *workload
-	reuse        prefix.Reuse
-	undo         *prefix.Undo // pooled; it goes back when the ticket ends
-	version      uint32       // of the text index, once it held the prompt
+	promptTokens    int
+	prefillTime     time.Duration // estimated
+	unstreamedUntil time.Duration // when the prefill of a non-streamed request should end
+	opening         bool          // it was counted as a new conversation
+	workload        *workload
+	reuse           prefix.Reuse
+	undo            *prefix.Undo // pooled; it goes back when the ticket ends
+	version         uint32       // of the text index, once it held the prompt
 }
 
 // FirstToken reports that the engine has finished the prefill. Only the first call counts. It must not
@@ -85,7 +86,7 @@ func (t *Ticket) FirstToken() {
 	if tokens := t.lease.EndPrefill(); tokens > 0 {
 		t.noteServed()
 		t.noteAnswered(now)
-		e.prefill.finished(now, tokens, e.gauge.Load().PrefillTokens(), t.start)
+		e.prefill.Finish(now, tokens, e.gauge.Load().PrefillTokens(), t.start)
 		e.signal(changedLoad)
 	}
 }
@@ -105,7 +106,7 @@ func (t *Ticket) Usage(promptTokens, cachedTokens int) {
 	if !t.guest {
 		t.scheduler.metrics.confirmed(e, promptTokens, cachedTokens)
 	}
-	e.cache.learn(e.text, t.reuse, cachedTokens*t.promptTokens/promptTokens)
+	e.cache.Learn(e.text, t.reuse, cachedTokens*t.promptTokens/promptTokens)
 }
 
 // Output reports how many tokens the engine generated, which take room in its cache. Call it before Release.
@@ -146,20 +147,17 @@ func (t *Ticket) end(how ending) {
 	if t.observer != nil {
 		t.observer.Ended(how, int(t.outputTokens.Load()))
 	}
-	if t.silentUntil > now {
-		e.prefill.silentUntil.Add(-int64(min(t.prefillTime, t.silentUntil-now)))
-		if e.gauge.Load().Requests() == 0 {
-			e.prefill.silentUntil.Store(int64(now))
-		}
+	if t.unstreamedUntil > now {
+		e.prefill.EndUnstreamed(now, min(t.prefillTime, t.unstreamedUntil-now), e.gauge.Load().Requests() == 0)
 	}
 	switch how {
 	case served:
 		t.noteServed()
-		if t.start.tokens == 0 {
+		if t.start.Tokens == 0 {
 			t.noteAnswered(now) // it was not streamed
 		}
 		if t.workload != nil {
-			t.workload.answered(t.scheduler.returns.Answered(t.undo.Chain(), t.start.at-t.Queued, now))
+			t.workload.answered(t.scheduler.returns.Answered(t.undo.Chain(), t.start.At-t.Queued, now))
 		}
 		t.learn(now)
 	case abandoned:
@@ -178,16 +176,16 @@ func (t *Ticket) end(how ending) {
 	}
 	e.signal(changedLoad)
 	if t.pool.contended() {
-		t.scheduler.wake()
+		t.scheduler.room.wake()
 	}
 }
 
 // learn takes in an attempt that the engine worked on.
 func (t *Ticket) learn(now time.Duration) {
 	e := t.Endpoint
-	stay := int64(now - t.start.at)
+	stay := int64(now - t.start.At)
 	if mean := e.stay.Load(); mean > 0 {
-		stay = mean + (stay-mean)/meanSamples
+		stay = mean + (stay-mean)/estimate.Samples
 	}
 	e.stay.Store(stay)
 	if t.undo == nil {
@@ -201,7 +199,7 @@ func (t *Ticket) learn(now time.Duration) {
 
 // noteAnswered records how long the client was willing to wait.
 func (t *Ticket) noteAnswered(now time.Duration) {
-	if waited := now - t.start.at + t.Queued; waited > admission.MinWait {
+	if waited := now - t.start.At + t.Queued; waited > admission.MinWait {
 		t.scheduler.patience.Find(t.shedKey).Answered(waited)
 	}
 }
@@ -241,12 +239,12 @@ func (t *Ticket) countFailed(now time.Duration) {
 }
 
 func (t *Ticket) countAbandoned(now time.Duration) {
-	arrived, first := t.start.at-t.Queued, time.Duration(t.firstTokenAt.Load())
+	arrived, first := t.start.At-t.Queued, time.Duration(t.firstTokenAt.Load())
 	if now-arrived < admission.MinWait {
 		return
 	}
 	if first == 0 {
-		t.Endpoint.prefill.credit(now, t.start.tokens)
+		t.Endpoint.prefill.Credit(now, t.start.Tokens)
 	}
 	// A client that has mostly been reading has seen enough, which says nothing of load.
 	if first == 0 || first-arrived > now-first {

@@ -2,18 +2,17 @@ package scheduler
 
 import (
 	"errors"
+	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"warmpath/guards/admission"
+	"warmpath/scheduler/estimate"
 )
 
 const (
-	// ageingFactor bounds overtaking: a request is passed only by those that arrive within this many
-	// times the difference between their prefill times.
-	ageingFactor = 8
 	// admitShare is how much of the queue timeout a newcomer's expected wait may be. One that would
 	// probably time out is better refused now.
 	admitShare = 0.8
@@ -37,11 +36,10 @@ type waiter struct {
 
 	holdUntil time.Duration
 	deadline  time.Duration // of its wait for room; time for which it is only held moves it back
-	checkedAt time.Duration
+	checkedAt time.Duration // when its deadline was last moved back
 	stopTimer func() bool
 
-	inCacheLine bool  // its Entry is in a cacheLine, and share and checkedAt are its uncached tokens and its arrival there
-	promised    int64 // tokens of room on the candidate that it was granted
+	cacheWait
 
 	ticket  *Ticket
 	done    func(error)
@@ -52,7 +50,7 @@ type waiter struct {
 // candidate returns nil for an endpoint that the request can't use.
 func (w *waiter) candidate(e *Endpoint) *candidate {
 	if i, ok := w.positions.of[e]; ok {
-		return &w.pick.candidates[i]
+		return &w.pick.fleet.all[i]
 	}
 	return nil
 }
@@ -83,6 +81,12 @@ func indexCandidates(endpoints []*Endpoint) *candidateIndex {
 // No wake-up is lost: a waiter is counted on its endpoints and its pool before they are read, and
 // whatever frees one does so before it reads that count.
 type waitingRoom struct {
+	clock    Clock
+	logger   *slog.Logger
+	metrics  *schedulerMetrics
+	settings *atomic.Pointer[Options]
+	patience *admission.PatienceTable
+
 	length       atomic.Int64 // of queue; written under mu
 	inCacheLines atomic.Int64 // written under mu
 	woken        atomic.Bool  // a pass is on its way; set by wake and cleared by dispatch
@@ -98,57 +102,59 @@ type waitingRoom struct {
 	stopTimer func() bool // of the timer for wakeAt; nil when there is none
 }
 
+func (r *waitingRoom) queued() int { return int(r.length.Load() + r.inCacheLines.Load()) }
+
 // enqueue adds a request to the waiting room, which it may leave at once.
-func (s *Scheduler) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
-	now := s.clock.Now()
-	p.settings = s.settings.Load()
+func (r *waitingRoom) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
+	r.mu.Lock()
+	defer r.unlock()
+	now := r.clock.Now()
+	p.settings = r.settings.Load()
 	w := &waiter{pick: p, ticket: t, done: done}
-	if p.pastCacheLine {
-		s.joinQueue(w, now)
+	if p.gate.passed {
+		r.joinQueue(w, now)
 	} else {
-		s.joinCacheLine(w, now)
+		p.gate.workload.line.join(w, now)
 	}
 	return w
 }
 
 // joinQueue adds a request to the main queue, and refuses what that leaves no room for.
-func (s *Scheduler) joinQueue(w *waiter, now time.Duration) {
-	r, p := &s.room, w.pick
+func (r *waitingRoom) joinQueue(w *waiter, now time.Duration) {
+	p := w.pick
 	w.takePlace(now)
-	s.add(w)
+	r.add(w)
 
-	s.pass(now, w)
-	if w.Queued() && !p.findUsable() {
-		s.finish(w, ErrNoEndpoint, now)
+	r.pass(now, w)
+	if w.Queued() && !p.fleet.findUsable() {
+		r.finish(w, ErrNoEndpoint, now)
 	}
-	if w.Queued() && p.oversubscribed() && r.queue.Ahead(&w.Entry) > 0 &&
-		seconds(s.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
+	if w.Queued() && p.fleet.oversubscribed() && r.queue.Ahead(&w.Entry) > 0 &&
+		seconds(r.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
 		last := w.Last().Value
-		s.finish(last, s.refusal(last, ErrQueueFull), now)
+		r.finish(last, r.refusal(last, ErrQueueFull), now)
 	}
 	if w.Queued() && p.maxWait(now) > 0 {
-		s.trim(w, now)
+		r.trim(w, now)
 	}
 	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
-		s.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
+		r.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
 	}
 	if w.Queued() {
-		s.armCheck(w, now)
+		r.armCheck(w, now)
 	}
 }
 
 // takePlace gives a request its deadlines and its place in the order.
 func (w *waiter) takePlace(now time.Duration) {
 	p := w.pick
-	since := p.arrived + p.cacheWait
-	w.stage, w.share = waiting, int64((p.promptTokens-p.bestTokens)/len(p.usable)+1)
+	since := p.arrived + p.gate.waited
+	w.stage, w.share = waiting, int64(p.fleet.uncached()/len(p.fleet.usable)+1)
 	w.holdUntil, w.deadline, w.checkedAt = since+p.settings.MaxHold, since+p.settings.QueueTimeout, since
 	w.Value, w.Priority, w.Rank = w, p.req.Priority, p.arrived
 	w.Flow = admission.Flow{Tenant: p.req.Tenant, Pool: p.req.Pool, Model: p.req.Model}
 	if p.mayHold() {
-		w.Rank += duration(ageingFactor * float64(p.promptTokens-p.bestTokens) * p.secondsPerToken)
+		w.Rank += duration(p.settings.Cost.ShortestFirst * float64(p.fleet.uncached()) * p.fleet.SecondsPerToken)
 	}
 	if p.patience.NewestFirst(now) {
 		w.Rank -= 2 * p.arrived
@@ -156,13 +162,13 @@ func (w *waiter) takePlace(now time.Duration) {
 }
 
 // add counts a waiter in. finish undoes it.
-func (s *Scheduler) add(w *waiter) {
-	r, p := &s.room, w.pick
+func (r *waitingRoom) add(w *waiter) {
+	p := w.pick
 	w.positions = indexCandidates(p.req.Candidates)
 	for _, e := range p.req.Candidates {
 		e.heldTokens.Add(w.share)
 		if e.waiters.Load() == 0 {
-			e.scheduler.Store(s)
+			e.room.Store(r)
 			e.changes.Or(changedLoad) // nothing is signalled while nobody waits
 			r.wanted = append(r.wanted, e)
 		}
@@ -180,12 +186,12 @@ func (s *Scheduler) add(w *waiter) {
 }
 
 // finish takes a waiter out of the room, placed if err is nil.
-func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
-	r, p := &s.room, w.pick
+func (r *waitingRoom) finish(w *waiter, err error, now time.Duration) {
+	p := w.pick
 	if err == nil {
 		r.queue.Serve(&w.Entry)
-		s.patience.Find(p.shedKey()).Served()
-		s.metrics.queueing.observe(now - p.arrived)
+		r.patience.Find(p.shedKey()).Served()
+		r.metrics.queueing.observe(now - p.arrived)
 	} else {
 		r.queue.Remove(&w.Entry)
 		w.ticket.Queued = now - p.arrived
@@ -208,25 +214,25 @@ func (s *Scheduler) finish(w *waiter, err error, now time.Duration) {
 	}
 	r.wanted = slices.DeleteFunc(r.wanted, func(e *Endpoint) bool { return e.waiters.Load() == 0 })
 	if w.promised > 0 {
-		p.granted.endpoint.promised.Add(-w.promised)
+		p.gate.granted.endpoint.promised.Add(-w.promised)
 	}
 	w.err = err
 	r.finished = append(r.finished, w)
 }
 
-// unlockRoom unlocks the mutex and then tells the finished waiters, whose callbacks may call back in.
-func (s *Scheduler) unlockRoom() {
-	finished := s.room.finished
-	s.room.finished = nil
-	s.room.mu.Unlock()
+// unlock unlocks the mutex and then tells the finished waiters, whose callbacks may call back in.
+func (r *waitingRoom) unlock() {
+	finished := r.finished
+	r.finished = nil
+	r.mu.Unlock()
 	// A ticket belongs to its caller once that is told, so all are read first.
 	for i, w := range finished {
-		w.follows = w.err == nil && w.ticket.start.tokens >= minHoldTokens && slices.ContainsFunc(finished[:i], w.outweighs)
+		w.follows = w.err == nil && w.ticket.start.Tokens >= estimate.StepTokens && slices.ContainsFunc(finished[:i], w.outweighs)
 	}
 	for _, w := range finished {
 		w.pick.free()
 		if w.follows {
-			s.clock.AfterFunc(headStart, func() { w.done(nil) })
+			r.clock.AfterFunc(headStart, func() { w.done(nil) })
 		} else {
 			w.done(w.err)
 		}
@@ -235,7 +241,7 @@ func (s *Scheduler) unlockRoom() {
 
 // outweighs reports whether other has been placed on the same endpoint with a prefill that fits in one step.
 func (w *waiter) outweighs(other *waiter) bool {
-	return other.err == nil && other.ticket.Endpoint == w.ticket.Endpoint && other.ticket.start.tokens < minHoldTokens
+	return other.err == nil && other.ticket.Endpoint == w.ticket.Endpoint && other.ticket.start.Tokens < estimate.StepTokens
 }
 
 func (r *waitingRoom) markOverdue(w *waiter) {
@@ -250,7 +256,7 @@ func (r *waitingRoom) markOverdue(w *waiter) {
 func (r *waitingRoom) voidQuote(w *waiter) { w.quote, r.sweepAt = quote{}, 0 }
 
 // armCheck sets the timer for a waiter's next check.
-func (s *Scheduler) armCheck(w *waiter, now time.Duration) {
+func (r *waitingRoom) armCheck(w *waiter, now time.Duration) {
 	next := w.deadline
 	if w.stage == waiting {
 		next = min(next, now+min(max(w.pick.settings.QueueTimeout/4, minCheckPeriod), maxCheckPeriod))
@@ -258,7 +264,7 @@ func (s *Scheduler) armCheck(w *waiter, now time.Duration) {
 			next = min(next, w.holdUntil)
 		}
 	}
-	w.stopTimer = s.clock.AfterFunc(next-now, func() { s.check(w) })
+	w.stopTimer = r.clock.AfterFunc(next-now, func() { r.check(w) })
 }
 
 // check ends a waiter's hold at MaxHold, and its wait for room at QueueTimeout.
@@ -266,83 +272,64 @@ func (s *Scheduler) armCheck(w *waiter, now time.Duration) {
 // While limits are oversubscribed the wait is for room, whatever the backlogs. The places that look
 // free are being kept for those ahead, and giving them to whoever has waited longest would fill the
 // engines with the costliest requests.
-func (s *Scheduler) check(w *waiter) {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
+func (r *waitingRoom) check(w *waiter) {
+	r.mu.Lock()
+	defer r.unlock()
 	if !w.Queued() {
 		return
 	}
-	now := s.clock.Now()
-	if w.stage == waiting && !w.pick.oversubscribed() {
+	now := r.clock.Now()
+	if w.stage == waiting && !w.pick.fleet.oversubscribed() {
 		w.deadline += now - w.checkedAt
 		if now >= w.holdUntil {
-			s.room.markOverdue(w)
-			s.pass(now, nil)
+			r.markOverdue(w)
+			r.pass(now, nil)
 		}
 	}
 	w.checkedAt = now
 	if w.Queued() && now >= w.deadline {
-		s.pass(now, nil) // a place that has just come free goes to the head of the queue
+		r.pass(now, nil) // a place that has just come free goes to the head of the queue
 	}
 	switch {
 	case !w.Queued():
 	case now >= w.deadline:
-		s.placeOrRefuse(w, ErrQueueTimeout, now)
+		r.placeOrRefuse(w, ErrQueueTimeout, now)
 	default:
-		s.armCheck(w, now)
+		r.armCheck(w, now)
 	}
 }
 
 // placeOrRefuse ends a wait. A request that is held only for a better placement is never refused.
-func (s *Scheduler) placeOrRefuse(w *waiter, cause error, now time.Duration) {
+func (r *waitingRoom) placeOrRefuse(w *waiter, cause error, now time.Duration) {
 	stage := overdue
-	if w.pick.oversubscribed() {
+	if w.pick.fleet.oversubscribed() {
 		stage = w.stage
 	}
 	switch w.pick.place(w.ticket, now, stage, false) {
 	case placed:
-		s.finish(w, nil, now)
+		r.finish(w, nil, now)
 	case noneUsable:
-		s.finish(w, ErrNoEndpoint, now)
+		r.finish(w, ErrNoEndpoint, now)
 	default:
-		s.finish(w, s.refusal(w, cause), now)
+		r.finish(w, r.refusal(w, cause), now)
 	}
 }
 
 // leave frees the place of a waiter whose client has gone.
-func (s *Scheduler) leave(w *waiter, cause error) {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
+func (r *waitingRoom) leave(w *waiter, cause error) {
+	r.mu.Lock()
+	defer r.unlock()
 	if w.Queued() {
-		now := s.clock.Now()
+		now := r.clock.Now()
 		if !errors.Is(cause, ErrRecalled) { // a recalled request goes on waiting elsewhere
-			s.metrics.abandoned.Inc()
-			s.patience.Abandoned(w.pick.shedKey(), now, now-w.pick.arrived, true)
+			r.metrics.abandoned.Inc()
+			r.patience.Abandoned(w.pick.shedKey(), now, now-w.pick.arrived, true)
 		}
-		if w.inCacheLine {
-			s.dropFromCacheLine(w, cause, now)
+		if w.line != nil {
+			w.line.drop(w, cause, now)
 			return
 		}
-		s.finish(w, cause, now)
-		s.wake()
-	}
-}
-
-// Recall ends the wait of some requests with ErrRecalled, so that they can ask again with better
-// candidates. A decode leg is never recalled, since its prefill is done. wanted runs under a mutex.
-func (s *Scheduler) Recall(wanted func(*Request) bool) {
-	s.room.mu.Lock()
-	defer s.unlockRoom()
-	for entry := range s.room.queue.All {
-		if wanted(&entry.Value.pick.req) {
-			s.finish(entry.Value, ErrRecalled, s.clock.Now())
-		}
-	}
-	for _, load := range s.workloads.all() {
-		for entry := range load.line.queue.All {
-			if wanted(&entry.Value.pick.req) {
-				s.dropFromCacheLine(entry.Value, ErrRecalled, s.clock.Now())
-			}
-		}
+		r.finish(w, cause, now)
+		r.wake()
 	}
 }

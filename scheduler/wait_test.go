@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"warmpath/guards/admission"
+	"warmpath/scheduler/cost"
 )
 
 func TestHeldRequestsLeaveShortestFirstBeforeTheEngineRunsDry(t *testing.T) {
@@ -36,7 +37,7 @@ func TestAgeingStopsOvertaking(t *testing.T) {
 		f.teach(0, 10_000)
 		first := f.start(f.fresh(200_000))
 		long := f.submit(f.fresh(15_000))
-		time.Sleep((ageingFactor + 1) * time.Second)
+		time.Sleep(duration(cost.Defaults().ShortestFirst + 1))
 		short := f.submit(f.fresh(5000))
 		first.Release()
 		f.want(nil, long)

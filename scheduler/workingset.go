@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"warmpath/guards/admission"
+	"warmpath/scheduler/estimate"
 	"warmpath/scheduler/prefix"
 )
 
@@ -42,7 +43,7 @@ type workload struct {
 	key admission.ShedKey
 
 	// Written by tickets. A race may lose a sample.
-	fresh, back atomic.Uint64 // float64 bits: EWMAs of what prefix.Returns reports
+	fresh, back estimate.Mean // of what prefix.Returns reports
 	samples     atomic.Int32
 	returning   atomic.Bool
 
@@ -53,13 +54,7 @@ type workload struct {
 }
 
 func (w *workload) answered(fresh, back int) {
-	mean := func(bits *atomic.Uint64, sample int) float64 {
-		v := math.Float64frombits(bits.Load())
-		v += (float64(sample) - v) / returnSamples
-		bits.Store(math.Float64bits(v))
-		return v
-	}
-	meanFresh, meanBack := mean(&w.fresh, fresh), mean(&w.back, back)
+	meanFresh, meanBack := w.fresh.Add(float64(fresh), returnSamples), w.back.Add(float64(back), returnSamples)
 	switch {
 	case w.samples.Load() < minReturnSamples:
 		w.samples.Add(1)
@@ -72,6 +67,7 @@ func (w *workload) answered(fresh, back int) {
 
 // A workloadTable finds workloads without a lock: its map is replaced, never changed.
 type workloadTable struct {
+	room  *waitingRoom
 	known atomic.Pointer[map[admission.ShedKey]*workload]
 }
 
@@ -90,7 +86,9 @@ func (t *workloadTable) find(key admission.ShedKey) *workload {
 		if w := known[key]; w != nil || len(known) >= maxWorkloads {
 			return w
 		}
-		next := map[admission.ShedKey]*workload{key: {key: key}}
+		added := &workload{key: key}
+		added.line = cacheLine{room: t.room, load: added}
+		next := map[admission.ShedKey]*workload{key: added}
 		maps.Copy(next, known)
 		t.known.CompareAndSwap(old, &next)
 	}
@@ -108,49 +106,58 @@ func (c *candidate) readRoom(now time.Duration) {
 	c.cacheRoom, c.cacheIdle = int(usableShare*float64(e.text.Capacity()))-taken, taken == 0
 }
 
+// A cacheGate takes one request through working-set admission.
+type cacheGate struct {
+	fleet    *survey
+	workload *workload     // nil if admission has no say
+	granted  *candidate    // where the request has been promised room
+	waited   time.Duration // for that
+	passed   bool          // it has waited for room already, or has joined the main queue without
+}
+
 // fits reports whether the prompt would displace nothing that is protected on c. An engine that
 // protects nothing takes any prompt, and so does one whose cache size is only a guess.
-func (p *pick) fits(c *candidate) bool {
+func (g *cacheGate) fits(c *candidate) bool {
 	small := int(smallShare * float64(c.endpoint.text.Capacity()))
-	return p.promptTokens-c.tokens <= max(c.cacheRoom, small) || c.cacheIdle || !c.endpoint.cache.sized()
+	return g.fleet.PromptTokens-c.tokens <= max(c.cacheRoom, small) || c.cacheIdle || !c.endpoint.cache.Sized()
 }
 
-// guardsWorkingSet reports whether admission is on for the request. With peers it is not, since this
-// balancer sees neither all that is protected nor all that is cached.
-func (p *pick) guardsWorkingSet() bool {
-	w := p.workload
-	return w != nil && (w.returning.Load() || w.waiting.Load() > 0) && p.peers < 0.5 && p.trial == nil
+// on reports whether admission is on for the request. With peers it is not, since this balancer sees
+// neither all that is protected nor all that is cached.
+func (g *cacheGate) on() bool {
+	w := g.workload
+	return w != nil && (w.returning.Load() || w.waiting.Load() > 0) && !g.fleet.withPeers() && g.fleet.trial == nil
 }
 
-// keepWorkingSet rules out the candidates on which the request would push out live conversations. It
-// reports whether the request should wait for room instead.
-func (p *pick) keepWorkingSet(now time.Duration) (wait bool) {
-	if p.granted != nil {
-		p.preferOnly(func(c *candidate) bool { return c == p.granted })
+// narrow rules out the candidates on which the request would push out live conversations. It reports
+// whether the request should wait for room instead.
+func (g *cacheGate) narrow(now time.Duration) (wait bool) {
+	if g.granted != nil {
+		g.preferOnly(func(c *candidate) bool { return c == g.granted })
 		return false
 	}
-	if !p.guardsWorkingSet() {
+	if !g.on() {
 		return false
 	}
+	s, nobodyWaits := g.fleet, g.workload.waiting.Load() == 0
 	everywhere, room, capacity := true, 0, 0
-	for _, c := range p.usable {
+	for _, c := range s.usable {
 		c.readRoom(now)
-		everywhere = everywhere && p.fits(c)
+		everywhere = everywhere && g.fits(c)
 		room, capacity = room+c.cacheRoom, capacity+c.endpoint.text.Capacity()
 	}
 	switch {
-	case everywhere && p.workload.waiting.Load() == 0:
-	case float64(room) > ampleShare*float64(capacity) && p.workload.waiting.Load() == 0:
-		if !p.warm() {
-			p.preferOnly(p.fits)
+	case everywhere && nobodyWaits:
+	case float64(room) > ampleShare*float64(capacity) && nobodyWaits:
+		if !g.warm() {
+			g.preferOnly(g.fits)
 		}
-	case p.warm() && !p.opening:
+	case g.warm() && !s.conversation.opening:
 		// It may leave a long backlog, but only for room that no other request is waiting for.
-		mayMove := p.workload.waiting.Load() == 0 &&
-			p.warmest.backlog(now) > float64(p.bestTokens)*p.warmest.secondsPerToken
-		p.preferOnly(func(c *candidate) bool { return c.tokens > p.bestTokens-minSampleTokens || mayMove && p.fits(c) })
-	case p.warm() || everywhere && p.small() || p.maxCacheWait(now) <= now-p.arrived:
-		p.preferOnly(p.fits)
+		mayMove := nobodyWaits && s.warmest.backlog(now) > float64(s.BestTokens)*s.warmest.secondsPerToken
+		g.preferOnly(func(c *candidate) bool { return c.tokens > s.BestTokens-estimate.MinTokens || mayMove && g.fits(c) })
+	case g.warm() || everywhere && g.small() || g.maxWait(now) <= now-s.job.arrived:
+		g.preferOnly(g.fits)
 	default:
 		return true
 	}
@@ -158,18 +165,18 @@ func (p *pick) keepWorkingSet(now time.Duration) (wait bool) {
 }
 
 // small reports whether the prompt needs no room worth waiting in line for.
-func (p *pick) small() bool {
-	return float64(p.promptTokens-p.bestTokens) <= smallShare*float64(p.warmest.endpoint.text.Capacity())
+func (g *cacheGate) small() bool {
+	return float64(g.fleet.uncached()) <= smallShare*float64(g.fleet.warmest.endpoint.text.Capacity())
 }
 
 // warm reports whether some candidate has half of the prompt.
-func (p *pick) warm() bool { return 2*p.bestTokens >= p.promptTokens }
+func (g *cacheGate) warm() bool { return g.fleet.BestTokens >= g.fleet.uncached() }
 
 // preferOnly rules out the other candidates, provided that a wanted one is under its limit.
-func (p *pick) preferOnly(wanted func(*candidate) bool) {
-	for _, c := range p.usable {
+func (g *cacheGate) preferOnly(wanted func(*candidate) bool) {
+	for _, c := range g.fleet.usable {
 		if wanted(c) && c.endpoint.gauge.Admits(c.load) {
-			for _, c := range p.usable {
+			for _, c := range g.fleet.usable {
 				c.ruledOut = !wanted(c)
 			}
 			return
@@ -177,17 +184,18 @@ func (p *pick) preferOnly(wanted func(*candidate) bool) {
 	}
 }
 
-// maxCacheWait is how long after its arrival the request may still be waiting for room in a cache.
-func (p *pick) maxCacheWait(now time.Duration) time.Duration {
-	if p.req.Priority >= admission.High || p.req.NoWait || p.req.NoCacheWait || p.settings.QueueSize == 0 {
+// maxWait is how long after its arrival the request may still be waiting for room in a cache.
+func (g *cacheGate) maxWait(now time.Duration) time.Duration {
+	j := g.fleet.job
+	if j.req.Priority >= admission.High || j.req.NoWait || j.req.NoCacheWait || j.settings.QueueSize == 0 {
 		return 0
 	}
-	limit := p.settings.MaxCacheWait
-	if shown := p.patience.Shown(now); shown > 0 {
+	limit := j.settings.MaxCacheWait
+	if shown := j.patience.Shown(now); shown > 0 {
 		// Its prefill must end in that time too, perhaps behind another like it.
-		limit = min(limit, shown*3/4-duration(2*float64(p.promptTokens)*p.secondsPerToken))
+		limit = min(limit, shown*3/4-duration(2*float64(j.promptTokens)*g.fleet.SecondsPerToken))
 	}
-	if shedding := p.maxWait(now); shedding > 0 {
+	if shedding := j.maxWait(now); shedding > 0 {
 		limit = min(limit, shedding)
 	}
 	return limit
@@ -195,36 +203,34 @@ func (p *pick) maxCacheWait(now time.Duration) time.Duration {
 
 // findRoom chooses the candidate for the first request in line, or nil if it is to go on waiting.
 // All that wait have waitingTokens between them.
-func (p *pick) findRoom(now time.Duration, waitingTokens int) *candidate {
+func (g *cacheGate) findRoom(now time.Duration, waitingTokens int) *candidate {
 	var best *candidate
 	lowest, room, fitsAnywhere := math.Inf(1), 0, false
-	for _, c := range p.usable {
+	for _, c := range g.fleet.usable {
 		room += max(c.cacheRoom, 0)
-		if !p.fits(c) || p.ramping(c.endpoint) {
+		if !g.fits(c) || g.fleet.job.ramping(c.endpoint) {
 			continue
 		}
 		fitsAnywhere = true
 		// Behind a backlog it would gain nothing by leaving the line, and better room may yet open.
 		backlog := c.backlog(now) + float64(c.endpoint.promised.Load())*c.secondsPerToken
-		if backlog > minHoldTokens*c.secondsPerToken {
+		if backlog > estimate.StepTokens*c.secondsPerToken {
 			continue
 		}
-		var cost Cost
-		p.price(&cost, c, now, false)
-		if cost.Total() < lowest {
-			best, lowest = c, cost.Total()
+		if price := g.fleet.price(c, now, false); price.Total() < lowest {
+			best, lowest = c, price.Total()
 		}
 	}
 	if !fitsAnywhere && room >= waitingTokens {
-		return p.roomiest() // the fleet has the room, though in pieces
+		return g.roomiest() // the fleet has the room, though in pieces
 	}
 	return best
 }
 
-func (p *pick) roomiest() *candidate {
+func (g *cacheGate) roomiest() *candidate {
 	var best *candidate
-	for _, c := range p.usable {
-		if !p.ramping(c.endpoint) && (best == nil || c.cacheRoom+c.tokens > best.cacheRoom+best.tokens) {
+	for _, c := range g.fleet.usable {
+		if !g.fleet.job.ramping(c.endpoint) && (best == nil || c.cacheRoom+c.tokens > best.cacheRoom+best.tokens) {
 			best = c
 		}
 	}
