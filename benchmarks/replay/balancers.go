@@ -26,6 +26,7 @@ type balancers struct {
 func newBalancers(sim *simulation) *balancers {
 	b := &balancers{sim: sim, random: rand.New(rand.NewPCG(5, 6)), partial: map[uint64]bool{}}
 	opts := scheduler.Options{Clock: &sim.clock, MaxHold: sim.run.MaxHold, MaxCacheWait: sim.run.MaxCacheWait, QueueTimeout: sim.run.QueueTimeout}
+	opts.Cost = sim.run.Cost
 	if sim.run.Rule != Warmpath {
 		opts.Policy = scheduler.Policy(sim.run.Rule)
 	}

@@ -7,6 +7,7 @@ import (
 
 	"warmpath/benchmarks/engine/model"
 	"warmpath/scheduler"
+	"warmpath/scheduler/cost"
 	"warmpath/scheduler/prefix"
 )
 
@@ -58,6 +59,7 @@ type Run struct {
 	CacheError, TokenError float64
 	// As in scheduler.Options.
 	MaxHold, MaxCacheWait, QueueTimeout time.Duration
+	Cost                                *cost.Params
 }
 
 func (r Run) duration() time.Duration { return cmp.Or(r.Duration, DefaultDuration) }

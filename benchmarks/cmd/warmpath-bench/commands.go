@@ -8,6 +8,7 @@ func commands() []command {
 
 		// Traces.
 		{"replay", "Play a trace through routing rules or a router, and report hit rate and latency", runReplay},
+		{"ablate", "Replay with each term of the scheduler turned off, and report what it is worth", runAblate},
 
 		// The daemon among its peers.
 		{"compare", "Measure the cost of warmpath and other proxies under the same loads", runCompare},
