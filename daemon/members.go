@@ -102,7 +102,7 @@ func (d *Daemon) syncFleet() {
 	defer d.syncing.Unlock()
 	sources := d.sources(d.fleetConfig)
 	// Drains wait for nothing, neither for a reload nor for new engines to answer.
-	d.fleet.SetDrained(sources.Drained())
+	d.fleet.SetDrained(sources.Closed(d.applied))
 	if d.fleetConfig == nil {
 		return
 	}

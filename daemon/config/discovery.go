@@ -12,6 +12,8 @@ type Discovery struct {
 	Files []DiscoveryFile `yaml:"files"`
 	DNS   []DiscoveryDNS  `yaml:"dns"`
 	Etcd  *Etcd           `yaml:"etcd"`
+
+	Kubernetes []DiscoveryKubernetes `yaml:"kubernetes"`
 }
 
 // DiscoveryFile is a watched list of endpoints.
@@ -66,7 +68,9 @@ func (p *Publisher) setShorthand(address string) error {
 }
 
 // Empty reports whether the section names no source.
-func (d Discovery) Empty() bool { return len(d.Files) == 0 && len(d.DNS) == 0 && d.Etcd == nil }
+func (d Discovery) Empty() bool {
+	return len(d.Files)+len(d.DNS)+len(d.Kubernetes) == 0 && d.Etcd == nil
+}
 
 // Sources converts the section for the discovery package.
 func (d Discovery) Sources() discovery.Config {
@@ -91,6 +95,9 @@ func (d Discovery) Sources() discovery.Config {
 				URL: own.URL, Pool: own.Pool, Role: own.Role, KVEvents: kvevents.Source(own.KVEvents),
 			})
 		}
+	}
+	for _, pods := range d.Kubernetes {
+		sources.Kubernetes = append(sources.Kubernetes, pods.source())
 	}
 	return sources
 }

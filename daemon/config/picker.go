@@ -107,6 +107,9 @@ func (v *validator) pickerEndpoints(c *Config) {
 	for i, dns := range c.Discovery.DNS {
 		role(index("discovery.dns", i), dns.Role)
 	}
+	for i, pods := range c.Discovery.Kubernetes {
+		role(index("discovery.kubernetes", i), pods.Role)
+	}
 	if etcd := c.Discovery.Etcd; etcd != nil {
 		for i, own := range etcd.Register {
 			address(index("discovery.etcd.register", i), own.URL)

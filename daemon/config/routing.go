@@ -79,6 +79,11 @@ func (c *Config) poolNames() []string {
 			names = append(names, dns.Pool)
 		}
 	}
+	for _, pods := range c.Discovery.Kubernetes {
+		if pods.Pool != "" {
+			names = append(names, pods.Pool)
+		}
+	}
 	slices.Sort(names)
 	return slices.Compact(names)
 }

@@ -28,6 +28,7 @@ func (v *validator) validate(c *Config) {
 	v.process(c)
 	v.endpoints(c)
 	v.discovery(c.Discovery.Sources())
+	v.kubernetes(c.Discovery.Kubernetes)
 	v.models(c)
 	v.routing(c)
 	v.clients(&c.Clients)

@@ -14,6 +14,8 @@ type Config struct {
 	Files []File
 	DNS   []DNS
 	Etcd  *Etcd
+
+	Kubernetes []Kubernetes
 }
 
 // File is a watched list of endpoints, one a line, as parseLine reads them.
@@ -78,6 +80,11 @@ func (c Config) Validate() error {
 			errs = append(errs, fmt.Errorf("discovery.etcd: %w", err))
 		}
 	}
+	for i, k := range c.Kubernetes {
+		if err := k.Validate(); err != nil {
+			errs = append(errs, fmt.Errorf("discovery.kubernetes[%d]: %w", i, err))
+		}
+	}
 	return errors.Join(errs...)
 }
 
@@ -102,13 +109,11 @@ func (d DNS) Validate() error {
 		return errors.New("address records carry no port; set port to the engines' port, from 1 to 65535")
 	case d.recordType() == "SRV" && d.Port != 0:
 		return errors.New("SRV records carry their own ports; remove port")
-	case d.Scheme != "" && d.Scheme != "http" && d.Scheme != "https":
-		return fmt.Errorf("scheme %q is unknown; use http or https", d.Scheme)
 	}
 	if _, err := d.serverAddress(); err != nil {
 		return err
 	}
-	return errors.Join(checkInterval(d.Interval), checkPlace(d.Pool, d.Role))
+	return errors.Join(checkScheme(d.Scheme), checkInterval(d.Interval), checkPlace(d.Pool, d.Role))
 }
 
 func (d DNS) recordType() string {
@@ -164,6 +169,13 @@ func (e Etcd) Validate() error {
 		if err := errors.Join(checkPlace(own.Pool, own.Role), own.KVEvents.Validate()); err != nil {
 			return fmt.Errorf("register[%d]: %w", i, err)
 		}
+	}
+	return nil
+}
+
+func checkScheme(scheme string) error {
+	if scheme != "" && scheme != "http" && scheme != "https" {
+		return fmt.Errorf("scheme %q is unknown; use http or https", scheme)
 	}
 	return nil
 }

@@ -1,4 +1,4 @@
-// Package discovery learns endpoints from files, DNS and etcd, and shares drains through etcd.
+// Package discovery learns endpoints from files, DNS, etcd and Kubernetes, and shares drains through etcd.
 package discovery
 
 import (
@@ -15,6 +15,8 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/daemon/discovery/kube"
+	"warmpath/daemon/fleet/probe"
 	"warmpath/daemon/state"
 )
 
@@ -37,7 +39,7 @@ type Options struct {
 }
 
 // View is what all sources say together, sorted by URL. Of two that name one URL, the first
-// of files, DNS and etcd decides its pool and role.
+// of files, DNS, etcd and Kubernetes decides its pool and role.
 type View struct {
 	Endpoints []Endpoint
 	Drained   []string
@@ -48,7 +50,7 @@ type SourceStatus struct {
 	Kind      string `json:"kind"`
 	Name      string `json:"name"`
 	Endpoints int    `json:"endpoints"`
-	// Error is why the last known endpoints are in use instead of current ones.
+	// Error is why the last known endpoints are in use instead of current ones, or why there are none.
 	Error string `json:"error,omitempty"`
 }
 
@@ -68,18 +70,27 @@ func (k known) Validate() error {
 		if slices.ContainsFunc(a.Endpoints, func(e Endpoint) bool { return e.URL == "" }) {
 			return errors.New("an endpoint has no URL")
 		}
+		if slices.ContainsFunc(a.Endpoints, func(e Endpoint) bool { return e.Ranks < 0 || e.Ranks > probe.MaxRanks }) {
+			return errors.New("an endpoint's ranks are out of range")
+		}
 	}
 	return nil
 }
 
-// Format is 2 once an endpoint has KV events.
+// Format is 2 once an endpoint has KV events, and 3 once one has ranks.
 func (k known) Format() int {
+	format := 1
 	for _, a := range k.Sources {
-		if slices.ContainsFunc(a.Endpoints, func(e Endpoint) bool { return e.KVEvents.Connect != "" }) {
-			return 2
+		for _, e := range a.Endpoints {
+			if e.Ranks != 0 {
+				return 3
+			}
+			if e.KVEvents.Connect != "" {
+				format = 2
+			}
 		}
 	}
-	return 1
+	return format
 }
 
 func (k known) Clone() (clone known) {
@@ -102,7 +113,7 @@ type source interface {
 // watcher is one running source.
 type watcher struct {
 	kind, name string
-	config     any // the File, DNS or Etcd that it was made from
+	config     any // the File, DNS, Etcd or Kubernetes that it was made from
 	source     source
 	stop       func() // returns once the source has ended
 	heard      chan struct{}
@@ -143,12 +154,12 @@ func New(opts Options) (*Discovery, error) {
 	if opts.Inflight == nil {
 		opts.Inflight = func() map[string]int { return nil }
 	}
-	file, err := state.OpenFile[known]("discovery.json", 2, state.Options{Dir: opts.StateDir, Logger: opts.Logger, Metrics: opts.Metrics})
+	file, err := state.OpenFile[known]("discovery.json", 3, state.Options{Dir: opts.StateDir, Logger: opts.Logger, Metrics: opts.Metrics})
 	if err != nil {
 		return nil, err
 	}
 	d := &Discovery{opts: opts, known: file}
-	for _, kind := range []string{"file", "dns", "etcd"} {
+	for _, kind := range []string{"file", "dns", "etcd", "kubernetes"} {
 		opts.Metrics.GetOrCreateGauge(fmt.Sprintf(`warmpath_discovery_failing_sources{kind=%q}`, kind), func() float64 {
 			return float64(len(slices.DeleteFunc(d.Status(), func(s SourceStatus) bool { return s.Kind != kind || s.Error == "" })))
 		})
@@ -215,6 +226,13 @@ func (d *Discovery) plan(config Config) ([]*watcher, error) {
 		}
 		plan = append(plan, &watcher{kind: "etcd", name: s.root, config: *config.Etcd, source: s})
 	}
+	for i, c := range config.Kubernetes {
+		pods, err := kube.NewWatcher(c.Query)
+		if err != nil {
+			return nil, fmt.Errorf("discovery.kubernetes[%d]: %w", i, err)
+		}
+		plan = append(plan, &watcher{kind: "kubernetes", name: c.Query.String(), config: c, source: &kubernetesSource{c, pods, d.opts.Normalize}})
+	}
 	return plan, nil
 }
 
@@ -224,7 +242,8 @@ func (d *Discovery) start(w *watcher) {
 	w.heard = make(chan struct{})
 	w.stop = func() { cancel(); running.Wait() }
 	running.Go(func() {
-		first, failing := true, false
+		first := true
+		var previous error
 		w.source.watch(ctx, func(a answer, err error) {
 			if ctx.Err() != nil {
 				return
@@ -232,15 +251,11 @@ func (d *Discovery) start(w *watcher) {
 			if err == nil && len(a.Endpoints) > maxEndpoints {
 				err = fmt.Errorf("%d endpoints, where the limit is %d", len(a.Endpoints), maxEndpoints)
 			}
-			if err != nil && !failing {
-				d.opts.Logger.Warn("discovery source failed; keeping its last known endpoints", "kind", w.kind, "name", w.name, "cause", err)
-			} else if err == nil && failing {
-				d.opts.Logger.Info("discovery source recovered", "kind", w.kind, "name", w.name)
-			}
-			failing = err != nil
+			d.logChange(w, previous, err)
+			previous = err
 			slices.SortStableFunc(a.Endpoints, byURL)
 			d.publish(func() {
-				if w.err = err; err == nil {
+				if w.err = err; answered(err) {
 					w.answer = a
 				}
 			})
@@ -250,6 +265,19 @@ func (d *Discovery) start(w *watcher) {
 			}
 		})
 	})
+}
+
+// logChange logs a source's first failure in a row, and its recovery.
+func (d *Discovery) logChange(w *watcher, before, now error) {
+	switch {
+	case (before == nil) == (now == nil) && answered(before) == answered(now):
+	case now == nil:
+		d.opts.Logger.Info("discovery source recovered", "kind", w.kind, "name", w.name)
+	case answered(now):
+		d.opts.Logger.Warn("discovery source has no endpoints", "kind", w.kind, "name", w.name, "cause", now)
+	default:
+		d.opts.Logger.Warn("discovery source failed; keeping its last known endpoints", "kind", w.kind, "name", w.name, "cause", now)
+	}
 }
 
 // publish makes a change to the watchers and passes on what follows from it.

@@ -23,7 +23,9 @@ type Endpoint struct {
 	Pool     string          `json:"pool,omitempty"`
 	Role     string          `json:"role,omitempty"`
 	KVEvents kvevents.Source `json:"kv_events,omitzero"`
-	// Source is file, dns or etcd, in a View.
+	// Ranks is 0 where the source doesn't say. Only Kubernetes does.
+	Ranks int `json:"ranks,omitempty"`
+	// Source is file, dns, etcd or kubernetes, in a View.
 	Source string `json:"-"`
 }
 

@@ -48,7 +48,7 @@ func (s Sources) Add(e state.Endpoint) (Edit, error) {
 
 // Remove takes an endpoint out, and keeps it out if the configuration or discovery still names it.
 func (s Sources) Remove(url string) (Edit, error) {
-	named := s.configured(url) || slices.ContainsFunc(s.Discovered.Endpoints, func(e discovery.Endpoint) bool { return e.URL == url })
+	named := s.configured(url) || s.discovered(url)
 	if named && len(s.Stored.Removed) >= maxStored {
 		return nil, ErrFull
 	}
@@ -99,6 +99,10 @@ func Unknown(text string) error {
 
 func (s Sources) configured(url string) bool {
 	return slices.ContainsFunc(s.Config.Endpoints, func(e config.Endpoint) bool { return e.URL == url })
+}
+
+func (s Sources) discovered(url string) bool {
+	return slices.ContainsFunc(s.Discovered.Endpoints, func(e discovery.Endpoint) bool { return e.URL == url })
 }
 
 func without(list []string, urls ...string) []string {

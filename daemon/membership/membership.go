@@ -2,6 +2,7 @@
 package membership
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 
@@ -35,12 +36,15 @@ type Sources struct {
 type Wanted struct {
 	config  *config.Config
 	entries map[string]entry
+	// drained is what discovery had drained.
+	drained []string
 }
 
 // entry is what a source says of one URL. It is comparable, so an endpoint's options are put together only when it changes.
 type entry struct {
 	source, pool, role string
 	events             kvevents.Source
+	ranks              int
 	configured         *config.Endpoint
 }
 
@@ -48,7 +52,7 @@ type entry struct {
 func (s Sources) Wanted() Wanted {
 	entries := make(map[string]entry, len(s.Config.Endpoints)+len(s.Stored.Endpoints)+len(s.Discovered.Endpoints))
 	for _, e := range slices.Backward(s.Discovered.Endpoints) {
-		entries[e.URL] = entry{source: e.Source, pool: e.Pool, role: e.Role, events: e.KVEvents}
+		entries[e.URL] = entry{source: e.Source, pool: e.Pool, role: e.Role, events: e.KVEvents, ranks: e.Ranks}
 	}
 	for _, e := range slices.Backward(s.Stored.Endpoints) {
 		entries[e.URL] = entry{source: SourceAPI, pool: e.Pool, role: e.Role, events: e.KVEvents}
@@ -59,12 +63,26 @@ func (s Sources) Wanted() Wanted {
 	for _, url := range s.Stored.Removed {
 		delete(entries, url)
 	}
-	return Wanted{s.Config, entries}
+	return Wanted{s.Config, entries, s.Discovered.Drained}
 }
 
 // Drained holds the URLs that are closed to new requests, whether or not they are in the fleet. It needs no Config.
 func (s Sources) Drained() map[string]bool {
 	return setOf(s.Stored.Drained, s.Discovered.Drained)
+}
+
+// Closed is Drained, for a fleet that is still applied. A terminated pod loses its drain and its place at once,
+// and must not open in the time that it takes to remove it.
+func (s Sources) Closed(applied Wanted) map[string]bool {
+	closed := s.Drained()
+	for _, url := range applied.drained {
+		e, joined := applied.entries[url]
+		discovered := joined && e.source != SourceConfig && e.source != SourceAPI
+		if discovered && !closed[url] && !s.discovered(url) {
+			closed[url] = true
+		}
+	}
+	return closed
 }
 
 // Hidden lists the configured URLs that stay out because they were removed through the API.
@@ -118,7 +136,9 @@ func (w Wanted) endpoint(url string) Endpoint {
 	if e.configured != nil {
 		return Endpoint{*e.configured, e.source}
 	}
-	return Endpoint{w.config.Discovered(url, e.pool, e.role, e.events), e.source}
+	discovered := w.config.Discovered(url, e.pool, e.role, e.events)
+	discovered.Ranks = cmp.Or(e.ranks, discovered.Ranks)
+	return Endpoint{discovered, e.source}
 }
 
 func setOf(lists ...[]string) map[string]bool {

@@ -158,3 +158,17 @@ func TestMatch(t *testing.T) {
 		t.Errorf("a malformed URL gave %v", err)
 	}
 }
+
+func TestATerminatedPodStaysClosedUntilItIsRemoved(t *testing.T) {
+	terminating := discovered("", a, b, c)
+	terminating.Drained = []string{a, b, c}
+	applied := Sources{Config: configured(c), Discovered: terminating}.Wanted()
+	// a has gone, a new pod has b's address, and c stays through the configuration.
+	now := Sources{Config: configured(c), Discovered: discovered("", b)}
+	if got := now.Closed(applied); !maps.Equal(got, map[string]bool{a: true}) {
+		t.Errorf("closed: %v", got)
+	}
+	if got := now.Closed(now.Wanted()); len(got) != 0 {
+		t.Errorf("closed after its removal: %v", got)
+	}
+}

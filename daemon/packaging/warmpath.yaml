@@ -48,6 +48,10 @@ listen: 127.0.0.1:8080
 #  dns:
 #    - name: engines.example.internal
 #      port: 8000
+#  kubernetes:
+#    - kubeconfig: /etc/warmpath/kubeconfig
+#      selector: app=vllm
+#      port: 8000
 #  etcd:
 #    endpoints: [http://etcd1.example.internal:2379]
 #    register:
