@@ -12,7 +12,9 @@ import (
 type tokenizer struct{ *tokenpool.Pool }
 
 func (t tokenizer) Tokenize(ctx context.Context, r router.TokenRequest, tokens *router.Tokens) error {
-	request := tokenpool.Request{Model: r.Model, Kind: tokenKind(r.Route), Body: r.Body, TextBytes: r.TextBytes, SkipLocal: r.SkipLocal}
+	request := tokenpool.Request{
+		Model: r.Model, Kind: tokenKind(r.Route), Body: r.Body, TextBytes: r.TextBytes, SkipLocal: r.SkipLocal, NoWait: r.NoWait,
+	}
 	if r.Remote != nil {
 		request.Remote = r.Remote
 	}
@@ -20,6 +22,9 @@ func (t tokenizer) Tokenize(ctx context.Context, r router.TokenRequest, tokens *
 	err := t.Pool.Tokenize(ctx, request, &result)
 	*tokens = router.Tokens{
 		IDs: result.IDs, Count: result.Count, Exact: result.Exact, Local: result.Outcome == tokenpool.OutcomeExact, Outcome: result.Outcome.String(),
+	}
+	if result.Late != nil {
+		tokens.Late = result.Late
 	}
 	return err
 }

@@ -33,6 +33,8 @@ type Encoder struct {
 	// before and after are the special tokens that the tokenizer can put around a text.
 	before, after []uint32
 	hasTemplate   bool
+	// pace is the pool's record of the budgets that this encoder has missed.
+	pace pace
 
 	// users counts the owner and each retain. Close frees the native memory when it reaches zero.
 	users atomic.Int64

@@ -1,6 +1,7 @@
 package tokenpool
 
 import (
+	"context"
 	"sync/atomic"
 	"time"
 
@@ -23,14 +24,23 @@ const (
 // atomics, and the timer, which is the waiting request's.
 type job struct {
 	encoding
+	pool *Pool
 	kind Kind
 	body []byte
 	// chargedBytes is the job's share of the queue's limit, and steps how many turns it has had.
 	chargedBytes int
 	steps        int
 
+	// due is the end of the budget, and streak is told whether it was met.
+	due    time.Time
+	streak *streak
+	// late is set if the request never waits. The job then counts its own outcome in tally.
+	late  *Late
+	tally *tally
+
 	timer *time.Timer
-	// abandoned is set by the request when it stops waiting.
+	// abandoned is set once the rest is work for idle time: by the request when it stops waiting,
+	// or else by expire.
 	abandoned atomic.Bool
 	// published is written by the worker before each slow step. The request reads it at its
 	// deadline, whatever the worker is doing.
@@ -43,18 +53,96 @@ type job struct {
 	hasResult bool
 }
 
-func newJob() *job {
+func newJob(pool *Pool) *job {
 	timer := time.NewTimer(time.Hour)
 	timer.Stop()
-	return &job{timer: timer, done: make(chan struct{}, 1)}
+	return &job{pool: pool, timer: timer, done: make(chan struct{}, 1)}
 }
 
-func (j *job) start(encoder *Encoder, request Request, budget time.Duration) {
-	j.timer.Reset(budget)
-	j.encoding = encoding{encoder: encoder, ids: j.ids[:0], ends: j.ends[:0]}
+func (j *job) start(entry *entry, request Request, late *Late, budget time.Duration) {
+	j.due, j.streak = time.Now().Add(budget), entry.encoder.pace.of(len(request.Body))
+	j.late, j.tally = late, entry.tally
+	j.encoding = encoding{encoder: entry.encoder, ids: j.ids[:0], ends: j.ends[:0]}
 	j.kind, j.body = request.Kind, append(j.body[:0], request.Body...)
 	j.steps, j.result, j.hasResult = 0, progress{}, false
 	j.published.Store(nil)
+	j.abandoned.Store(false)
+}
+
+// wait returns when the job is done or due, with what there is by then.
+func (j *job) wait(ctx context.Context, result *Result, done *progress) Outcome {
+	j.timer.Reset(time.Until(j.due))
+	outcome := OutcomeDeadline
+	select {
+	case <-j.done:
+		j.timer.Stop()
+		outcome = j.outcome
+		if outcome != OutcomeQueueFull {
+			j.streak.met()
+		}
+		if j.hasResult {
+			// The prefix starts the job's buffer, so the two can swap instead of copying.
+			*done = j.result
+			result.IDs, j.ids = j.ids[:len(done.prefix)], result.IDs
+		}
+		j.recycle()
+		return outcome
+	case <-ctx.Done():
+		j.timer.Stop()
+		outcome = OutcomeCancelled
+	case <-j.timer.C:
+		j.streak.missed()
+	}
+	// The job now belongs to the workers alone, who finish it when they are idle.
+	j.abandoned.Store(true)
+	if published := j.published.Load(); published != nil {
+		*done = *published
+		result.IDs = append(result.IDs, done.prefix...)
+	}
+	return outcome
+}
+
+func (j *job) recycle() {
+	if cap(j.body) <= maxPooledBytes && 4*cap(j.ids) <= maxPooledBytes {
+		j.streak, j.late, j.tally = nil, nil, nil
+		j.pool.jobs.Put(j)
+	}
+}
+
+// An urgency orders jobs, the lowest first.
+type urgency uint8
+
+const (
+	awaited urgency = iota
+	withinBudget
+	idleWork
+)
+
+func (j *job) urgency() urgency {
+	switch {
+	case j.abandoned.Load():
+		return idleWork
+	case j.late != nil:
+		return withinBudget
+	}
+	return awaited
+}
+
+// expire does for a job that nobody waits for what a waiting request does at its deadline.
+func (j *job) expire(now time.Time) {
+	if j.urgency() == withinBudget && now.After(j.due) {
+		j.abandoned.Store(true)
+		j.streak.missed()
+		j.report(OutcomeDeadline)
+	}
+}
+
+// report gives a request that didn't wait its outcome, unless it has one.
+func (j *job) report(outcome Outcome) {
+	if Outcome(j.late.outcome.Load()) == OutcomePending {
+		j.late.outcome.Store(uint32(outcome))
+		j.pool.count(j.tally, outcome)
+	}
 }
 
 // heldBytes is about how much memory the job holds.
@@ -115,5 +203,20 @@ func (j *job) finish(outcome Outcome) {
 	}
 	j.encoder.Close()
 	j.prompt, j.encoder, j.outcome = nil, nil, outcome
-	j.done <- struct{}{}
+	if j.late == nil {
+		j.done <- struct{}{}
+		return
+	}
+	j.expire(time.Now())
+	if outcome == OutcomeExact {
+		j.tally.learn(j.result.tokens, j.result.doneBytes)
+	}
+	if outcome == OutcomeExact || outcome == OutcomeMedia {
+		j.late.tokens.Store(int64(j.result.tokens))
+	}
+	if j.urgency() == withinBudget && outcome != OutcomeQueueFull {
+		j.streak.met()
+	}
+	j.report(outcome)
+	j.recycle()
 }

@@ -30,13 +30,16 @@ const (
 	OutcomeRemoteBusy
 	OutcomeRemoteDeadline
 	OutcomeRemoteError
+	OutcomeSlow
 	outcomeCount
+	// OutcomePending is no end, and isn't counted: the request didn't wait, and its job goes on.
+	OutcomePending = outcomeCount
 )
 
-var outcomeNames = [outcomeCount]string{
+var outcomeNames = [...]string{
 	"no_tokenizer", "exact", "remote", "deadline", "queue_full", "too_large", "media", "unavailable",
 	"untrusted", "no_template", "template_error", "tokenizer_error", "bad_request", "unsupported",
-	"cancelled", "remote_busy", "remote_deadline", "remote_error",
+	"cancelled", "remote_busy", "remote_deadline", "remote_error", "slow", "pending",
 }
 
 func (o Outcome) String() string { return outcomeNames[o] }

@@ -1,7 +1,8 @@
 // Package tokenpool turns a request into token ids within a time budget.
 //
 // Tokenizers run on a few threads of their own. A request waits for them no longer than its
-// budget, and then goes on with the exact prefix so far and an estimate of the rest.
+// budget, and then goes on with the exact prefix so far and an estimate of the rest. It doesn't
+// wait at all if it has no use for the ids, or if its tokenizer keeps missing the budget.
 package tokenpool
 
 import (
@@ -14,7 +15,6 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
-	"time"
 
 	"github.com/VictoriaMetrics/metrics"
 
@@ -35,6 +35,7 @@ type Pool struct {
 	jobs    sync.Pool
 	// remoteSlots holds a value for each call to an engine that is under way.
 	remoteSlots chan struct{}
+	remotePaces [remotePaces]pace
 
 	// table is never nil. Configure writes the first one, and the loader the rest.
 	table  atomic.Pointer[table]
@@ -69,10 +70,10 @@ func New(options Options) (*Pool, error) {
 		options:     options,
 		cache:       slicer.NewCache(cmp.Or(options.CacheBytes, defaultCacheBytes)),
 		queue:       newQueue(),
-		jobs:        sync.Pool{New: func() any { return newJob() }},
 		remoteSlots: make(chan struct{}, cmp.Or(options.RemoteCalls, defaultRemoteCalls)),
 		loader:      loader{wake: make(chan struct{}, 1)},
 	}
+	p.jobs.New = func() any { return newJob(p) }
 	p.table.Store(&table{config: Config{}.withDefaults()})
 	p.registerMetrics(options.Metrics)
 	return p, nil
@@ -116,134 +117,4 @@ func (p *Pool) Run(ctx context.Context) error {
 	defer runtime.UnlockOSThread()
 	p.load(ctx)
 	return nil
-}
-
-// Request is one request to tokenize.
-type Request struct {
-	Model string
-	Kind  Kind
-	// Body is the request's JSON. Tokenize doesn't keep it.
-	Body []byte
-	// TextBytes, if known, is how much of Body is prompt text. It improves estimates.
-	TextBytes int
-	// Remote, if set, is asked when no local tokenizer is usable.
-	Remote Remote
-	// SkipLocal is for engines whose ids differ from the local tokenizer's.
-	SkipLocal bool
-}
-
-// Result is a request's tokens. Reusing one reuses the memory of IDs.
-type Result struct {
-	// IDs is an exact prefix of the prompt, or of the first prompt of a batch. It may be empty.
-	IDs []uint32
-	// Count is the number of tokens in all the request's prompts, media aside: an estimate unless Exact.
-	Count   int
-	Exact   bool
-	Outcome Outcome
-}
-
-// Tokenize fills result, and returns within the budget. Whatever goes wrong, the result is
-// usable for routing; the only error is ErrUnavailable, for a required model.
-func (p *Pool) Tokenize(ctx context.Context, request Request, result *Result) error {
-	start := time.Now()
-	table, entry, encoder := p.acquire(request.Model)
-	tally := &p.others
-	if entry != nil {
-		tally = entry.tally
-	}
-	*result = Result{IDs: result.IDs[:0]}
-	done := progress{restBytes: cmp.Or(request.TextBytes, len(request.Body))}
-
-	var err error
-	if result.Outcome = localObstacle(entry, request); result.Outcome == OutcomeExact {
-		result.Outcome = p.tokenizeHere(ctx, table.config, encoder, request, result, &done)
-	} else {
-		if encoder != nil {
-			encoder.Close()
-		}
-		if entry != nil && entry.model.Required && result.Outcome != OutcomeUntrusted {
-			err = entry.unavailable()
-		} else if request.Remote != nil {
-			result.Outcome = p.tokenizeRemotely(ctx, table.config, request, result, &done)
-		}
-	}
-
-	result.Count = tally.estimate(done)
-	if result.Exact = result.Outcome == OutcomeExact || result.Outcome == OutcomeRemote; result.Exact {
-		tally.learn(done.tokens, done.doneBytes)
-	}
-	tally.outcomes[result.Outcome].Add(1)
-	p.outcomes[result.Outcome].Inc()
-	p.waits.UpdateDuration(start)
-	return err
-}
-
-// acquire returns the model's entry, if any, with its encoder, if any, retained.
-func (p *Pool) acquire(model string) (*table, *entry, *Encoder) {
-	for {
-		table := p.table.Load()
-		entry := table.entries[model]
-		if entry == nil {
-			return table, nil, nil
-		}
-		// An encoder is only let go after its table is replaced, so the next turn sees another.
-		if entry.encoder == nil || entry.encoder.retain() {
-			return table, entry, entry.encoder
-		}
-	}
-}
-
-// localObstacle returns why the request can't be tokenized here, or OutcomeExact if it can.
-func localObstacle(entry *entry, request Request) Outcome {
-	switch {
-	case entry == nil || entry.onTrial():
-		return OutcomeNoTokenizer
-	case entry.encoder == nil:
-		return OutcomeUnavailable
-	case request.Kind != Completion && !entry.encoder.hasTemplate:
-		return OutcomeNoTemplate
-	case request.SkipLocal:
-		return OutcomeUntrusted
-	}
-	return OutcomeExact
-}
-
-// tokenizeHere queues the request, which takes over the encoder's reference, and waits for it.
-func (p *Pool) tokenizeHere(ctx context.Context, config Config, encoder *Encoder, request Request, result *Result, done *progress) Outcome {
-	if len(request.Body) > min(maxBodyBytes, config.QueueBytes) {
-		encoder.Close()
-		return OutcomeTooLarge
-	}
-	job := p.jobs.Get().(*job)
-	job.start(encoder, request, config.Budget)
-	if !p.queue.add(job, config.QueueBytes) {
-		job.finish(OutcomeQueueFull)
-	}
-
-	outcome := OutcomeDeadline
-	select {
-	case <-job.done:
-		job.timer.Stop()
-		outcome = job.outcome
-		if job.hasResult {
-			// The prefix starts the job's buffer, so the two can swap instead of copying.
-			*done = job.result
-			result.IDs, job.ids = job.ids[:len(done.prefix)], result.IDs
-		}
-		if cap(job.body) <= maxPooledBytes && 4*cap(job.ids) <= maxPooledBytes {
-			p.jobs.Put(job)
-		}
-		return outcome
-	case <-ctx.Done():
-		job.timer.Stop()
-		outcome = OutcomeCancelled
-	case <-job.timer.C:
-	}
-	// The job now belongs to the workers alone, who finish it when they are idle.
-	job.abandoned.Store(true)
-	if published := job.published.Load(); published != nil {
-		*done = *published
-		result.IDs = append(result.IDs, done.prefix...)
-	}
-	return outcome
 }

@@ -3,6 +3,7 @@ package tokenpool
 import (
 	"slices"
 	"sync"
+	"time"
 )
 
 // maxJobs bounds the queue's length, and so the time that choosing the next job takes.
@@ -65,9 +66,9 @@ func (q *queue) add(j *job, limitBytes int) bool {
 		return false
 	}
 	for q.jobs >= maxJobs || q.bytes+len(j.body) > limitBytes {
-		victim := q.slow.takeLargestAbandoned()
+		victim := q.slow.takeLargestUnawaited()
 		if victim == nil {
-			victim = q.quick.takeLargestAbandoned()
+			victim = q.quick.takeLargestUnawaited()
 		}
 		if victim == nil {
 			return false
@@ -147,23 +148,25 @@ func (l *lane) push(j *job) {
 	l.ready.Signal()
 }
 
-// takeNext prefers a job whose request still waits, and among those the one that has had the
-// fewest steps, so that a huge prompt delays a small one by one slice at most. Abandoned jobs
-// take turns.
+// takeNext takes the most urgent job, and among those the one that has had the fewest steps, so
+// that a huge prompt delays a small one by one slice at most. Idle work takes turns.
 func (l *lane) takeNext() *job {
-	best, fewest := 0, -1
+	now := time.Now()
+	best, most := 0, idleWork
 	for i, j := range l.waiting {
-		if !j.abandoned.Load() && (fewest < 0 || j.steps < fewest) {
-			best, fewest = i, j.steps
+		j.expire(now)
+		urgency := j.urgency()
+		if urgency < most || urgency == most && urgency != idleWork && j.steps < l.waiting[best].steps {
+			best, most = i, urgency
 		}
 	}
 	return l.remove(best)
 }
 
-func (l *lane) takeLargestAbandoned() *job {
+func (l *lane) takeLargestUnawaited() *job {
 	best := -1
 	for i, j := range l.waiting {
-		if j.abandoned.Load() && (best < 0 || j.chargedBytes > l.waiting[best].chargedBytes) {
+		if j.urgency() != awaited && (best < 0 || j.chargedBytes > l.waiting[best].chargedBytes) {
 			best = i
 		}
 	}

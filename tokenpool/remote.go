@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/bytedance/sonic"
+	"github.com/zeebo/xxh3"
 )
 
 // Remote is an engine's tokenizer.
@@ -35,6 +36,13 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 	default:
 		return OutcomeRemoteBusy
 	}
+	request.Body = bytes.Clone(request.Body)
+	streak := p.remotePaces[xxh3.HashString(request.Model)%remotePaces].of(len(request.Body))
+	if streak.slow() {
+		result.Late = newLate(OutcomeSlow)
+		go p.askLate(context.WithoutCancel(ctx), config.Budget, request, streak, result.Late)
+		return OutcomeSlow
+	}
 	call, cancel := context.WithTimeout(ctx, config.Budget)
 	defer cancel()
 
@@ -43,7 +51,6 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 		err error
 	}
 	answered := make(chan answer, 1)
-	request.Body = bytes.Clone(request.Body)
 	go func() {
 		ids, err := askEngine(call, request)
 		<-p.remoteSlots
@@ -52,6 +59,7 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 	select {
 	case a := <-answered:
 		if a.err == nil {
+			streak.met()
 			*done = progress{tokens: len(a.ids), doneBytes: done.restBytes}
 			result.IDs = a.ids
 			return OutcomeRemote
@@ -61,14 +69,32 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 		}
 	case <-call.Done():
 	}
-	// A socket can meet the deadline a moment before the context's own timer does.
-	switch deadline, _ := call.Deadline(); {
+	switch {
 	case ctx.Err() != nil:
 		return OutcomeCancelled
-	case !time.Now().Before(deadline):
+	case overdue(call):
+		streak.missed()
 		return OutcomeRemoteDeadline
 	}
 	return OutcomeRemoteError
+}
+
+// askLate asks an engine that has been too slow, for a request that has gone on without it.
+func (p *Pool) askLate(ctx context.Context, budget time.Duration, request Request, streak *streak, late *Late) {
+	defer func() { <-p.remoteSlots }()
+	call, cancel := context.WithTimeout(ctx, budget)
+	defer cancel()
+	ids, err := askEngine(call, request)
+	if err == nil && !overdue(call) {
+		streak.met()
+	}
+	late.tokens.Store(int64(len(ids)))
+}
+
+// overdue reads the clock, as a socket can meet the deadline a moment before the context's own timer does.
+func overdue(call context.Context) bool {
+	deadline, _ := call.Deadline()
+	return !time.Now().Before(deadline)
 }
 
 // promptKeys are the fields of a chat request that can change its prompt. Each engine's /tokenize

@@ -238,8 +238,7 @@ func TestOddBodiesPassThroughTheTokenizer(t *testing.T) {
 			t.Errorf("%.80s: %s", members, show(a))
 		}
 	}
-	before := d.Metric("warmpath_tokenize_total", `outcome="exact"`)
-	if d.Chat(say("still counted")); d.Metric("warmpath_tokenize_total", `outcome="exact"`) != before+1 || d.Metric("warmpath_panics_total") != 0 {
+	if x := explain(t, d, say("still counted")); !x.Exact || d.Metric("warmpath_panics_total") != 0 {
 		t.Errorf("the tokenizer no longer works: %+v", d.Status().Tokenizers)
 	}
 }

@@ -84,7 +84,5 @@ func TestEnginesFolderBecomesItsTokenizer(t *testing.T) {
 	waitVerdict(t, d, same.URL, api.VerdictAgrees)
 	waitVerdict(t, d, other.URL, api.VerdictDiffers)
 	mustChat(t, d, hello)
-	if n := d.Metric("warmpath_tokenize_total", `outcome="exact"`); n != 1 {
-		t.Errorf("%v requests were tokenized locally", n)
-	}
+	waitExact(t, d, 1)
 }

@@ -11,6 +11,7 @@ import (
 
 	"warmpath/assets"
 	"warmpath/benchmarks/engine"
+	"warmpath/daemon/admin/api"
 	"warmpath/daemon/daemontest"
 )
 
@@ -57,12 +58,40 @@ func TestConversationsStayWarmWhateverAilsTheTokenizer(t *testing.T) {
 			}
 			want(t, d.Get("/healthz"), http.StatusOK)
 			want(t, d.Get("/readyz"), http.StatusOK)
+			eventually(t, "every request is counted", func() bool { return d.Metric("warmpath_tokenize_total") >= 2*conversations })
 			want(t, d.Get("/api/tokenizers"), http.StatusOK, fmt.Sprintf("%q:", test.outcome))
 			if counted := d.Metric("warmpath_tokenize_total"); counted != 2*conversations || d.Metric("warmpath_tokenize_total", `outcome="exact"`) != 0 {
 				t.Errorf("%v requests were counted, or some as exact", counted)
 			}
 		})
 	}
+}
+
+func TestLogHasTheCountOfARequestThatDidNotWait(t *testing.T) {
+	t.Parallel()
+	s, log := tokenizingEngine(t, nil), filepath.Join(t.TempDir(), "access.log")
+	d := daemontest.Start(t, options{
+		Endpoints: []string{s.URL}, Tokenizers: map[string]string{"demo": writeTokenizer(t, t.TempDir())},
+		YAML: unhurried + fmt.Sprintf("log: {access_file: %q}", log),
+	})
+	waitVerdict(t, d, s.URL, api.VerdictAgrees)
+	request := chat{Turns: []string{"Count these words, please."}}
+	var x struct {
+		Tokens int `json:"prompt_tokens"`
+	}
+	want(t, d.Do(http.MethodPost, d.AdminURL+"/api/explain", request.JSON()), http.StatusOK).Decode(&x)
+
+	// The engine gives no usage, and answers only once the count is there.
+	lift := s.Inject(engine.Fault{Path: daemontest.ChatPath, Hang: true, Status: http.StatusOK, Body: "{}"})
+	answer := make(chan daemontest.Answer)
+	go func() { answer <- d.Chat(request) }()
+	waitExact(t, d, 2)
+	lift()
+	want(t, <-answer, http.StatusOK)
+	eventually(t, "the count in the log", func() bool {
+		lines, _ := os.ReadFile(log)
+		return strings.Contains(string(lines), fmt.Sprintf(`"tokenized":"exact","prompt_tokens":%d,`, x.Tokens))
+	})
 }
 
 func TestHungTokenizeRouteDoesNotHoldRequests(t *testing.T) {

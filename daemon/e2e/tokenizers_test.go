@@ -70,6 +70,12 @@ func waitTokenizer(t *testing.T, d *daemontest.Daemon, state assets.State) (stat
 	return status
 }
 
+// waitExact waits until so many requests have been counted, which may be after their answers.
+func waitExact(t *testing.T, d *daemontest.Daemon, requests float64) {
+	t.Helper()
+	eventually(t, fmt.Sprint(requests, " exact counts"), func() bool { return d.Metric("warmpath_tokenize_total", `outcome="exact"`) == requests })
+}
+
 func TestTokenizerIsComparedAtStartAndAfterARestart(t *testing.T) {
 	t.Parallel()
 	var skewed atomic.Bool
@@ -77,9 +83,7 @@ func TestTokenizerIsComparedAtStartAndAfterARestart(t *testing.T) {
 	d := daemontest.Start(t, options{Endpoints: []string{s.URL}, Tokenizers: map[string]string{"demo": writeTokenizer(t, t.TempDir())}, YAML: unhurried})
 	waitVerdict(t, d, s.URL, api.VerdictAgrees)
 	want(t, d.Chat(hello), http.StatusOK)
-	if exact := d.Metric("warmpath_tokenize_total", `outcome="exact"`); exact != 1 {
-		t.Errorf("%v requests were tokenized exactly", exact)
-	}
+	waitExact(t, d, 1)
 
 	skewed.Store(true)
 	s.Reboot()

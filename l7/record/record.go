@@ -107,6 +107,7 @@ func (r *Recorder) FirstToken(ttft time.Duration) { r.metrics.ttft.Update(ttft.S
 
 // Add takes a finished request. It keeps no pointer to the record.
 func (r *Recorder) Add(record *Record) {
+	record.CollectTokens()
 	r.metrics.add(record)
 	if record.Attempts > 0 {
 		r.mu.Lock()

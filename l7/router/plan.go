@@ -45,6 +45,7 @@ type Decision struct {
 	// Tokenized is the tokenizer's outcome, or empty if it wasn't asked.
 	Tokenized    string
 	PromptTokens int
+	late         lateTokens
 
 	Attempts int
 	Placement

@@ -30,6 +30,8 @@ type TokenRequest struct {
 	TextBytes int
 	// SkipLocal is for engines whose ids differ from the local tokenizer's.
 	SkipLocal bool
+	// NoWait is set if the ids can't change where the request goes. Only its record wants their count.
+	NoWait bool
 	// Remote, if set, is asked when no local tokenizer is usable.
 	Remote *Remote
 }
@@ -42,6 +44,35 @@ type Tokens struct {
 	// Local is set when the count is exact and no engine gave it.
 	Exact, Local bool
 	Outcome      string
+	// Late is set if the Tokenizer didn't wait, and is still counting.
+	Late LateCount
+}
+
+// A LateCount is the count of a prompt that went on without it.
+type LateCount interface {
+	// Count never waits. tokens leaves media out, and is 0 until all the text is counted.
+	Count() (tokens int, outcome string)
+}
+
+// lateTokens is what a Decision needs to take up a LateCount.
+type lateTokens struct {
+	LateCount
+	// estimate is what the request was routed on, and media the part of it that no tokenizer counts.
+	estimate, media int
+}
+
+// CollectTokens takes up the tokenizer's count and outcome, if the request didn't wait for them.
+// An engine's own count in PromptTokens stays.
+func (d *Decision) CollectTokens() {
+	late := d.late
+	if late.LateCount == nil {
+		return
+	}
+	tokens, outcome := late.Count()
+	d.Tokenized, d.late = outcome, lateTokens{}
+	if tokens > 0 && d.PromptTokens == late.estimate {
+		d.PromptTokens = tokens + late.media
+	}
 }
 
 // prompt is what is known of a request's prompt.
@@ -92,6 +123,7 @@ func checkFeatures(t Tokenizer, c *choice, decoded *openai.Request) *openai.Erro
 // countTokens replaces the prompt's estimate by its tokens, as far as the budget allows. It returns
 // the tokenizer's outcome, or "" if there was none to ask.
 func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outcome string, _ *openai.Error) {
+	p.late = lateTokens{}
 	converted := p.Route.Is(openai.Generates) && p.Route.Is(openai.Anthropic|openai.CreatesResponse)
 	if !converted && !p.Route.Is(openai.Chat|openai.Completion) {
 		return "", nil
@@ -99,6 +131,7 @@ func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outc
 	tokenizer := p.router.opts.Tokenizer
 	request := TokenRequest{
 		Model: c.tokenizerName(tokenizer), Route: p.Route, Body: p.request.Body, TextBytes: prompt.size.TextBytes,
+		NoWait: !p.request.dryRun && !p.needsLocalTokens(c, prompt),
 	}
 	configured := tokenizer.Has(request.Model)
 	request.SkipLocal = configured && !slices.ContainsFunc(c.model.offers, func(o offer) bool {
@@ -121,13 +154,20 @@ func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outc
 	if converted {
 		prompt.doubtConversion(c.model.offers)
 	}
+	p.late = lateTokens{p.tokens.Late, prompt.tokens, prompt.mediaTokens()}
 	return p.tokens.Outcome, nil
 }
 
+func (p *prompt) mediaTokens() int { return openai.Size{Media: p.size.Media}.Tokens() }
+
 func (p *prompt) adopt(tokens *Tokens) {
+	// The tokenizer's estimate is the better one, since it knows how dense this model's tokens are.
+	if tokens.Late != nil && p.size.TextBytes > 0 && p.size.IDs == 0 {
+		p.tokens = max(tokens.Count, 1) + p.mediaTokens()
+	}
 	if len(tokens.IDs) > 0 || tokens.Exact {
 		p.ids, p.counted = tokens.IDs, tokens.Count
-		p.tokens = tokens.Count + openai.Size{Media: p.size.Media}.Tokens()
+		p.tokens = tokens.Count + p.mediaTokens()
 	}
 	// Only the engine knows how many tokens an image becomes. A local count is exact only if there is none.
 	if tokens.Local || tokens.Exact && p.size.Media == 0 {
@@ -147,6 +187,12 @@ func (p *prompt) doubtConversion(offers []offer) {
 			p.ids = nil
 		}
 	}
+}
+
+// needsLocalTokens reports whether the ids could change the decision: for a rule, for KV events, or
+// because some context may be too short. Unlike an engine's count, they are also worth a refusal.
+func (p *Plan) needsLocalTokens(c *choice, prompt *prompt) bool {
+	return p.needsExactTokens(c, prompt) || c.model.shortestContext < prompt.mostTokens()+p.decoded.MaxOutputTokens
 }
 
 // needsExactTokens reports whether an estimate could send the request to a worse place, which

@@ -45,9 +45,10 @@ func TestRealModelFolderServes(t *testing.T) {
 	daemontest.Eventually(t, "the probes to agree", func() bool {
 		return d.Endpoint(server.URL).Tokenizers["demo"].Verdict == api.VerdictAgrees
 	})
-	if got := d.Chat(chat); got.Status != http.StatusOK || d.Metric("warmpath_tokenize_total", `outcome="exact"`) != 1 {
+	if got := d.Chat(chat); got.Status != http.StatusOK {
 		t.Errorf("got %d, with %+v", got.Status, d.Status().Tokenizers)
 	}
+	daemontest.Eventually(t, "an exact count", func() bool { return d.Metric("warmpath_tokenize_total", `outcome="exact"`) == 1 })
 	var explained struct {
 		PromptTokens int `json:"prompt_tokens"`
 	}

@@ -1,0 +1,24 @@
+package tokenpool
+
+import "sync/atomic"
+
+// Late is the count of a request that didn't wait for it.
+type Late struct {
+	// outcome and tokens are written by whoever holds the request's job.
+	outcome atomic.Uint32
+	tokens  atomic.Int64
+}
+
+func newLate(outcome Outcome) *Late {
+	late := &Late{}
+	late.outcome.Store(uint32(outcome))
+	return late
+}
+
+// Count returns the request's outcome so far, and its tokens, media aside, or 0 until they have
+// all been counted. It never waits.
+func (l *Late) Count() (tokens int, outcome string) {
+	// Reading in the opposite order of the writes gives no final outcome without its tokens.
+	outcome = Outcome(l.outcome.Load()).String()
+	return int(l.tokens.Load()), outcome
+}
