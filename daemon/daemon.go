@@ -185,7 +185,7 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	d.router = router.New(router.Options{Scheduler: d.scheduler, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
 	d.recorder = record.NewRecorder(d.metrics)
 	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Logger: d.logger, Metrics: d.metrics})
-	d.recorder.SetAccessLog(d.settings.Load().accessLog)
+	d.settings.Load().attach(d.recorder)
 	d.background.Go(func() { d.router.Run(d.life) })
 	d.background.Go(func() { d.recorder.Run(d.life) })
 	return nil

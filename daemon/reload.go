@@ -5,9 +5,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
-	"io"
 	"net/http"
-	"os"
 	"strings"
 
 	"warmpath/daemon/admin"
@@ -22,15 +20,7 @@ type settings struct {
 	clientTLS, adminTLS *tls.Config
 	// pickerTLS is nil unless the picker speaks TLS.
 	pickerTLS *tls.Config
-	// accessLog is nil without one. accessFile is set if that is a file, which each reload opens anew.
-	accessLog  io.Writer
-	accessFile *os.File
-}
-
-func (s *settings) close() {
-	if s.accessFile != nil {
-		s.accessFile.Close()
-	}
+	logs
 }
 
 // prepare does what can fail about a configuration, and changes nothing.
@@ -45,13 +35,8 @@ func (d *Daemon) prepare(c *config.Config) (_ *settings, err error) {
 	if s.pickerTLS, err = c.Picker.TLSConfig(d.logger); err != nil {
 		return nil, fmt.Errorf("picker.tls: %w", err)
 	}
-	if path := c.Log.AccessFile; path == config.Stdout {
-		s.accessLog = d.opts.Stdout
-	} else if path != "" {
-		if s.accessFile, err = os.OpenFile(string(path), os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o640); err != nil {
-			return nil, fmt.Errorf("log.access_file: %w", err)
-		}
-		s.accessLog = s.accessFile
+	if s.logs, err = openLogs(c.Log, d.opts.Stdout); err != nil {
+		return nil, err
 	}
 	return s, nil
 }
@@ -105,7 +90,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	d.scheduler.Configure(c.SchedulerOptions())
 	d.edge.SetLimits(c.EdgeLimits())
 	d.picker.configure(c)
-	d.recorder.SetAccessLog(s.accessLog)
+	s.attach(d.recorder)
 	d.level.Set(c.Log.Threshold())
 	c.LogWarnings(d.logger)
 	d.settings.Swap(s).close()

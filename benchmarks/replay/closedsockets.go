@@ -3,7 +3,6 @@ package replay
 import (
 	"cmp"
 	"context"
-	"strings"
 	"sync"
 	"time"
 
@@ -29,10 +28,8 @@ func ClosedOverSockets(ctx context.Context, trace *Trace, shape Run, run SocketR
 	)
 	population, clients := newPopulation(trace, shape)
 	play := func(c *client) (pause time.Duration) {
-		r := c.request()
-		outputTokens := 1 + (r.OutputTokens-1+run.Speedup/2)/run.Speedup
-		route, body := trace.body(r, run.Form, cmp.Or(run.Model, "demo"), outputTokens)
-		s := load.Send(playing, httpClient, strings.TrimRight(run.URL, "/")+route, body)
+		url, body, outputTokens := run.request(trace, c.request())
+		s := load.Send(playing, httpClient, url, body)
 		mu.Lock()
 		defer mu.Unlock()
 		switch {

@@ -34,6 +34,20 @@ type SocketRun struct {
 	Pace  float64
 	// Speedup compresses time. It must be the one that the fleet was started with.
 	Speedup int
+	// Body, if set, writes each request in place of Form and Model.
+	Body func(r *Request, outputTokens int) (route string, body []byte)
+}
+
+// request writes r for engines that run Speedup times faster, each of whose tokens stands for as many.
+func (run *SocketRun) request(trace *Trace, r *Request) (url string, body []byte, outputTokens int) {
+	outputTokens = 1 + (r.OutputTokens-1+run.Speedup/2)/run.Speedup
+	var route string
+	if run.Body != nil {
+		route, body = run.Body(r, outputTokens)
+	} else {
+		route, body = trace.body(r, run.Form, cmp.Or(run.Model, "demo"), outputTokens)
+	}
+	return strings.TrimRight(run.URL, "/") + route, body, outputTokens
 }
 
 // StartFleet serves a fleet whose engines run speedup times faster than real ones. Each token that they
@@ -104,10 +118,9 @@ func OverSockets(ctx context.Context, trace *Trace, run SocketRun) (Result, erro
 		defer func() { <-open }()
 		ctx, cancel := context.WithTimeout(ctx, answerTimeout/speedup)
 		defer cancel()
-		outputTokens := 1 + (trace.Requests[i].OutputTokens-1+run.Speedup/2)/run.Speedup
-		route, body := trace.body(&trace.Requests[i], run.Form, cmp.Or(run.Model, "demo"), outputTokens)
+		url, body, outputTokens := run.request(trace, &trace.Requests[i])
 		late := time.Since(due) // counted, so that a client that falls behind hides nothing
-		s := load.Send(ctx, client, strings.TrimRight(run.URL, "/")+route, body)
+		s := load.Send(ctx, client, url, body)
 		mu.Lock()
 		defer mu.Unlock()
 		if s.Err != nil {

@@ -49,6 +49,8 @@ type Trace struct {
 	BlockTokens   int
 	Requests      []Request
 	Conversations [][]Turn
+	// Recording is set for a daemon's own trace.
+	Recording *Recording
 
 	hashOnce sync.Once
 	chains   []*prefix.Chain // made on first use
@@ -57,9 +59,12 @@ type Trace struct {
 // maxTraceMiB bounds each file of a trace, which is read whole.
 const maxTraceMiB = 16 << 10
 
-// Load reads a trace: a .jsonl file of requests or of conversations, a kv-cache-tester .json file or a folder of them, or
-// "synthetic:NAME".
-func Load(path string) (*Trace, error) {
+// Load reads a trace: a daemon's log.trace_file, a .jsonl file of requests or of conversations, a kv-cache-tester .json
+// file or a folder of them, or "synthetic:NAME".
+func Load(path string) (*Trace, error) { return Reading{}.Load(path) }
+
+// Load is the package's Load, with a say in how a daemon's trace is read.
+func (r Reading) Load(path string) (*Trace, error) {
 	if name, ok := strings.CutPrefix(path, "synthetic:"); ok {
 		return Synthetic(name)
 	}
@@ -80,6 +85,8 @@ func Load(path string) (*Trace, error) {
 			return nil, err
 		}
 		switch {
+		case isRecorded(data):
+			err = t.addRecorded(data, r)
 		case isJSON(file):
 			err = t.addAgent(data, uint64(i), agentStartWindow*time.Duration(i)/time.Duration(len(files)))
 		case isSessions(data):

@@ -60,12 +60,13 @@ type Admin struct {
 	TLS    *ServerTLS `yaml:"tls"`
 }
 
-// Log says what is logged, and where the access log goes.
+// Log says what is logged, and where the access log and the trace go.
 type Log struct {
 	Level  string `yaml:"level"`
 	Format string `yaml:"format"`
 	// AccessFile is a path, or Stdout.
 	AccessFile Path `yaml:"access_file"`
+	TraceFile  Path `yaml:"trace_file"`
 }
 
 // Stdout, in the place of a file to write, is standard output.

@@ -25,6 +25,7 @@ func (c *Config) RouterSettings() router.Settings {
 		CORSOrigins:     c.Clients.CORSOrigins,
 		HideRouting:     c.Clients.HideRouting,
 		AllowLongOutput: c.Clients.AllowLongOutput,
+		Trace:           c.Log.TraceFile != "",
 		SessionHeader:   c.Clients.SessionHeader,
 		TenantHeader:    c.Clients.TenantHeader,
 		PriorityHeader:  c.Clients.PriorityHeader,

@@ -76,6 +76,9 @@ func (v *validator) process(c *Config) {
 	v.check("policy", oneOf(c.Policy, string(scheduler.PolicyPrefix), string(scheduler.PolicyRoundRobin), string(scheduler.PolicyLeastLoad)))
 	v.check("log.level", oneOf(c.Log.Level, "debug", "info", "warn", "error"))
 	v.check("log.format", oneOf(c.Log.Format, "text", "json"))
+	if trace := c.Log.TraceFile; trace == Stdout || trace != "" && trace == c.Log.AccessFile {
+		v.addf("log.trace_file", "needs a file of its own, beside which its key is kept")
+	}
 }
 
 func checkRange(value, low, high int) error {

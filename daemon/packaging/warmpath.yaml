@@ -60,3 +60,4 @@ listen: 127.0.0.1:8080
 # One line of JSON for each request.
 #log:
 #  access_file: /var/log/warmpath/access.log
+#  trace_file: /var/log/warmpath/trace.jsonl

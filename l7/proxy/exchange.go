@@ -133,6 +133,7 @@ func (x *exchange) finish() {
 	if usage := &x.stream.Usage; usage.CachedKnown {
 		r.CachedTokens = usage.CachedTokens
 	}
+	r.OutputTokens = x.stream.Usage.OutputTokens
 	p.opts.Recorder.Add(r)
 
 	x.visit = visit{}

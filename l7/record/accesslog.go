@@ -1,128 +1,21 @@
 package record
 
 import (
-	"bytes"
 	"context"
 	"io"
 	"log/slog"
-	"os"
-	"sync"
-	"sync/atomic"
 	"time"
-
-	"github.com/VictoriaMetrics/metrics"
 )
 
-const (
-	// queuedLines is how far the access log may fall behind before lines are dropped.
-	queuedLines = 4096
-	// batchBytes is about the most that one write holds.
-	batchBytes = 48 << 10
-)
-
-// accessLog writes a line for each request, off the requests' path.
-type accessLog struct {
-	// enabled is written by setOutput.
-	enabled atomic.Bool
-	queue   chan *Record
-	dropped *metrics.Counter
-
-	mu    sync.Mutex
-	out   io.Writer
-	batch bytes.Buffer
-	lines slog.Handler
-	// torn is set while the output ends in part of a line.
-	torn bool
-}
-
-func newAccessLog(set *metrics.Set) *accessLog {
-	a := &accessLog{queue: make(chan *Record, queuedLines), dropped: set.GetOrCreateCounter("warmpath_access_log_dropped_total")}
-	a.lines = slog.NewJSONHandler(&a.batch, &slog.HandlerOptions{ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
+// accessFormat is the format of the access log.
+func accessFormat(w io.Writer) func(*Record) {
+	lines := slog.NewJSONHandler(w, &slog.HandlerOptions{ReplaceAttr: func(_ []string, a slog.Attr) slog.Attr {
 		if a.Key == slog.LevelKey || a.Key == slog.MessageKey || a.Value.Kind() == slog.KindString && a.Value.String() == "" {
 			return slog.Attr{}
 		}
 		return a
 	}})
-	return a
-}
-
-func (a *accessLog) setOutput(w io.Writer) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	a.out = w
-	a.enabled.Store(w != nil)
-}
-
-func (a *accessLog) add(r *Record) {
-	if !a.enabled.Load() {
-		return
-	}
-	select {
-	case a.queue <- new(*r):
-	default:
-		a.dropped.Inc()
-	}
-}
-
-func (a *accessLog) run(ctx context.Context) {
-	for {
-		select {
-		case r := <-a.queue:
-			a.write(r)
-		case <-ctx.Done():
-			if len(a.queue) == 0 {
-				return
-			}
-		}
-	}
-}
-
-// write logs r and whatever else is queued. Only whole lines reach the file, which a successor
-// process may be appending to as well.
-func (a *accessLog) write(r *Record) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.out == nil {
-		return
-	}
-	if a.torn {
-		_, err := io.WriteString(a.out, "\n")
-		if err != nil {
-			a.dropped.Inc()
-			return
-		}
-		a.torn = false
-	}
-	a.batch.Reset()
-	_ = a.lines.Handle(context.Background(), r.line())
-	for len(a.queue) > 0 && a.batch.Len() < batchBytes {
-		_ = a.lines.Handle(context.Background(), (<-a.queue).line())
-	}
-	text := a.batch.Bytes()
-	if n, err := a.out.Write(text); err != nil {
-		whole := bytes.LastIndexByte(text[:n], '\n') + 1
-		a.dropped.Add(bytes.Count(text[whole:], []byte("\n")))
-		a.torn = n > whole && !takeBack(a.out, int64(n-whole))
-	}
-}
-
-// takeBack removes the last n bytes that were written to a file, which works on a full disk too.
-// It reports whether it could.
-func takeBack(w io.Writer, n int64) bool {
-	file, ok := w.(*os.File)
-	if !ok {
-		return false
-	}
-	start, err := file.Seek(-n, io.SeekCurrent)
-	if err != nil {
-		return false
-	}
-	// Another process's lines must stay.
-	if info, err := file.Stat(); err == nil && info.Size() == start+n && file.Truncate(start) == nil {
-		return true
-	}
-	_, _ = file.Seek(0, io.SeekEnd)
-	return false
+	return func(r *Record) { _ = lines.Handle(context.Background(), r.line()) }
 }
 
 func (r *Record) line() slog.Record {
@@ -143,6 +36,9 @@ func (r *Record) line() slog.Record {
 	}
 	if r.CachedTokens >= 0 {
 		line.AddAttrs(slog.Int("cached_tokens", r.CachedTokens))
+	}
+	if r.OutputTokens > 0 {
+		line.AddAttrs(slog.Int("output_tokens", r.OutputTokens))
 	}
 	line.AddAttrs(millis("decode_ms", r.Decode), millis("tokenize_ms", r.Tokenize), millis("queue_ms", r.Queue))
 	if r.TTFT > 0 {

@@ -1,4 +1,4 @@
-// Package record describes finished requests to the metrics, the access log and the status page.
+// Package record describes finished requests to the metrics, the access log, the trace and the status page.
 // Nothing that routes or relays reads it back.
 package record
 
@@ -11,10 +11,16 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/l7/record/tracefile"
 	"warmpath/l7/router"
 )
 
-const recentRecords = 64
+const (
+	recentRecords = 64
+	// How far each log may fall behind. A record for the trace holds up to 32 KB of hashes.
+	queuedAccessLines = 4096
+	queuedTraceLines  = 1024
+)
 
 // StatusClientLeft is the status of a request whose client left before its response.
 const StatusClientLeft = 499
@@ -44,7 +50,7 @@ func Ending(end router.End) EndedBy {
 	return EndedEngine
 }
 
-// Record is what became of one request. It holds nothing of the prompt or of any key.
+// Record is what became of one request. It holds no text of the prompt, and nothing of any key.
 type Record struct {
 	// Time is when the request had arrived in full. The durations count from there.
 	Time time.Time
@@ -53,6 +59,8 @@ type Record struct {
 	router.Decision
 	// CachedTokens is -1 if the engine gave none.
 	CachedTokens int
+	// OutputTokens is 0 if the engine gave none.
+	OutputTokens int
 
 	// Status is what the client was sent, and StreamError that of an error inside a 200.
 	Status, StreamError int
@@ -80,10 +88,10 @@ func (r *Record) RouteName() string {
 	return r.Route.Name
 }
 
-// A Recorder takes the records of all requests. Run must be running for the access log.
+// A Recorder takes the records of all requests. Run must be running for the access log and the trace.
 type Recorder struct {
-	metrics *requestMetrics
-	log     *accessLog
+	metrics       *requestMetrics
+	access, trace *lineLog
 
 	mu     sync.Mutex
 	recent [recentRecords]Record
@@ -92,15 +100,27 @@ type Recorder struct {
 
 // NewRecorder registers its metrics in set.
 func NewRecorder(set *metrics.Set) *Recorder {
-	return &Recorder{metrics: newRequestMetrics(set), log: newAccessLog(set)}
+	return &Recorder{
+		metrics: newRequestMetrics(set),
+		access:  newLineLog(queuedAccessLines, set.GetOrCreateCounter("warmpath_access_log_dropped_total")),
+		trace:   newLineLog(queuedTraceLines, set.GetOrCreateCounter("warmpath_trace_dropped_total")),
+	}
 }
 
-// Run writes the access log until ctx ends. It should outlast the last request.
-func (r *Recorder) Run(ctx context.Context) { r.log.run(ctx) }
+// Run writes the logs until ctx ends. It should outlast the last request.
+func (r *Recorder) Run(ctx context.Context) {
+	var logs sync.WaitGroup
+	logs.Go(func() { r.trace.run(ctx) })
+	r.access.run(ctx)
+	logs.Wait()
+}
 
 // SetAccessLog sends one JSON line for each request to w, or none if w is nil. Once it returns,
 // the earlier writer is no longer used.
-func (r *Recorder) SetAccessLog(w io.Writer) { r.log.setOutput(w) }
+func (r *Recorder) SetAccessLog(w io.Writer) { r.access.setOutput(w, accessFormat) }
+
+// SetTrace is SetAccessLog for the trace, which has the requests whose Decision has a Sample.
+func (r *Recorder) SetTrace(w io.Writer, key *tracefile.Key) { r.trace.setOutput(w, traceFormat(key)) }
 
 // FirstToken counts a stream's time to its first token, without waiting for its end.
 func (r *Recorder) FirstToken(ttft time.Duration) { r.metrics.ttft.Update(ttft.Seconds()) }
@@ -115,7 +135,10 @@ func (r *Recorder) Add(record *Record) {
 		r.added++
 		r.mu.Unlock()
 	}
-	r.log.add(record)
+	r.access.add(record)
+	if record.Sample != nil {
+		r.trace.add(record)
+	}
 }
 
 // Recent returns the latest requests that were given an endpoint, newest first.

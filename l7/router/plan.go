@@ -46,6 +46,8 @@ type Decision struct {
 	Tokenized    string
 	PromptTokens int
 	late         lateTokens
+	// Sample is nil unless Settings.Trace is on and the request has a prompt.
+	Sample *prefix.Sample
 
 	Attempts int
 	Placement
@@ -185,6 +187,9 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	}
 
 	p.prompt = hashPrompt(p.Route, &p.decoded, &p.chain, p.choice.name)
+	if v.Trace {
+		p.Sample = p.prompt.chain.Sample()
+	}
 	p.ask = p.describe(&p.choice, &p.prompt)
 	p.Tenant, p.PromptTokens = p.ask.Tenant, p.prompt.tokens
 	hashed := time.Since(p.request.Received)

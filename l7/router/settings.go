@@ -22,6 +22,8 @@ type Settings struct {
 	// AllowLongOutput sends a request whose prompt fits, but whose output limit fits nowhere, to the
 	// longest context instead of refusing it.
 	AllowLongOutput bool
+	// Trace keeps a sample of each prompt's hashes in its Decision.
+	Trace bool
 
 	Aliases map[string]rules.Alias
 	Rules   rules.List

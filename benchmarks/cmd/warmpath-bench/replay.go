@@ -21,15 +21,19 @@ const (
 type replayFlags struct {
 	trace, rules, suite, plot, form, engineListen string
 	copies, requests                              int
-	capacity, asJSON                              bool
+	traceModel                                    string
+	capacity, fewestEngines, asJSON               bool
 	limit, settle                                 time.Duration
 	run                                           replay.Run
-	sockets                                       replay.SocketRun
+	// recorded is set if the trace is a daemon's own.
+	recorded bool
+	sockets  replay.SocketRun
 }
 
 func (f *replayFlags) define() *flag.FlagSet {
 	flags := newFlags("replay --trace PATH [FLAGS] | --suite CORPUS [--plot FILE]")
-	flags.StringVar(&f.trace, "trace", "", "a .jsonl file of requests or conversations, a kv-cache-tester .json file or folder, or synthetic:"+strings.Join(replay.SyntheticNames(), "|"))
+	flags.StringVar(&f.trace, "trace", "", "a daemon's log.trace_file, a .jsonl file of requests or conversations, a kv-cache-tester .json file or folder, or synthetic:"+strings.Join(replay.SyntheticNames(), "|"))
+	flags.StringVar(&f.traceModel, "trace-model", "", "the model whose requests to play, if a daemon's trace has several")
 	flags.StringVar(&f.suite, "suite", "", "print the published tables from the traces in this corpus `folder`")
 	flags.Float64Var(&f.run.Pace, "pace", 1, "how many times faster than recorded the requests arrive")
 	flags.IntVar(&f.requests, "requests", 0, "play only this many of the first requests (default all)")
@@ -58,7 +62,8 @@ func (f *replayFlags) define() *flag.FlagSet {
 	flags.IntVar(&f.run.Limit, "endpoint-limit", 0, "virtual time: warmpath's limit on requests in flight per engine (default none)")
 	flags.DurationVar(&f.run.QueueTimeout, "queue-timeout", 0, "virtual time: warmpath's longest wait for room under that limit")
 	flags.BoolVar(&f.capacity, "capacity", false, "virtual time: from --pace, search for the highest pace that keeps p90 TTFT within --limit")
-	flags.DurationVar(&f.limit, "limit", replay.ReferenceLimitSeconds*time.Second, "the p90 TTFT that defines capacity")
+	flags.BoolVar(&f.fewestEngines, "fewest-engines", false, "virtual time: search for the fewest engines that keep p90 TTFT within --limit")
+	flags.DurationVar(&f.limit, "limit", replay.ReferenceLimitSeconds*time.Second, "the p90 TTFT for --capacity and --fewest-engines")
 	flags.StringVar(&f.plot, "plot", "", "with --capacity or --suite, write the capacity plot to this SVG `file`")
 
 	flags.StringVar(&f.sockets.URL, "url", "", "play over sockets to this router, instead of in virtual time")
@@ -87,7 +92,9 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return usagef("--plot needs --capacity or --suite")
 	case f.sockets.URL != "" && (f.capacity || f.suite != ""):
 		return usagef("--capacity and --suite run in virtual time, and can't take --url")
-	case f.run.Pace < 0.05 || max(f.copies, f.run.Balancers) > 64 || f.run.Engines > 1024 || f.run.CacheTokens < 1024 || f.requests < 0:
+	case f.fewestEngines && (f.capacity || f.suite != "" || f.sockets.URL != "" || f.run.ClosedLoop > 0):
+		return usagef("--fewest-engines plays timed requests in virtual time, so it can't take --capacity, --suite, --url or --closed-loop")
+	case f.run.Pace < 0.05 || max(f.copies, f.run.Balancers) > 64 || f.run.Engines > replay.MaxEngines || f.run.CacheTokens < 1024 || f.requests < 0:
 		return usagef("use --pace from 0.05, --copies and --balancers up to 64, --engines up to 1024, --cache-tokens from 1024, and --requests from 0")
 	case !(f.run.ClosedLoop >= 0 && f.run.ClosedLoop <= 100) || f.run.Patience < 0 || f.run.PrefillRate < 1 || max(f.run.CacheError, f.run.TokenError) > 16:
 		return usagef("use --closed-loop up to 100, --patience from 0, --prefill-rate from 1, and --cache-error and --token-error up to 16")
@@ -103,7 +110,7 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return f.writePlot(capacities, replay.ReferenceLimitSeconds)
 	}
 
-	trace, err := replay.Load(f.trace)
+	trace, err := replay.Reading{Model: f.traceModel, DecodeStep: f.run.DecodeStep}.Load(f.trace)
 	if err != nil {
 		return err
 	}
@@ -112,6 +119,11 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return usagef("%s holds conversations without times: play it with --closed-loop LOAD", f.trace)
 	case !conversations && f.run.ClosedLoop > 0:
 		return usagef("--closed-loop needs a trace with a conversation on each line, and %s holds timed requests", f.trace)
+	case f.traceModel != "" && trace.Recording == nil:
+		return usagef("--trace-model needs a daemon's log.trace_file, and %s names no models", f.trace)
+	case trace.Recording != nil:
+		f.recorded = true
+		fmt.Fprintln(e.stderr, trace.Recording)
 	}
 	trace = trace.Overlay(f.copies)
 	if f.requests > 0 {
@@ -134,6 +146,9 @@ func (f *replayFlags) inVirtualTime(ctx context.Context, e *env, trace *replay.T
 			}
 			rules = append(rules, rule)
 		}
+	}
+	if f.fewestEngines {
+		return f.sizeFleets(ctx, e, trace, rules)
 	}
 	var results []replay.Result
 	var capacities []replay.Capacity
@@ -221,6 +236,9 @@ func (f *replayFlags) print(e *env, results []replay.Result) (err error) {
 				r.Rule, r.Requests, r.TurnsPerSecond, 100*r.HitRate, r.TTFTP50, r.TTFTP90, r.TTFTP99, 1000*r.InterToken)
 		}
 		err = table.Flush()
+		if f.recorded {
+			printGain(e.stdout, results)
+		}
 	}
 	for _, r := range results {
 		if r.Failed > 0 {

@@ -2,6 +2,7 @@
 
 If the prompt holds text between « and », the answer is the last such text. Otherwise the answer
 counts "1, 2, 3, " until the request's limit. An embedding is the prompt's first token ids.
+A step takes ECHO_STEP_SECONDS, and ECHO_TOKEN_SECONDS for each token that it computes.
 
 With vLLM's NIXL connector, the worker stands in for the transfer too. A prefill engine leaves the prompt in
 the folder ECHO_TRANSFERS. A decode engine takes it from there and answers that prompt, whatever its request said,
@@ -23,7 +24,8 @@ from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
-STEP_SECONDS = 0.005
+STEP_SECONDS = float(os.environ.get("ECHO_STEP_SECONDS", "0.005"))
+TOKEN_SECONDS = float(os.environ.get("ECHO_TOKEN_SECONDS", "0"))
 EMBEDDING_SIZE = 4
 
 
@@ -86,7 +88,7 @@ class EchoWorker(WorkerBase):  # type: ignore[misc]
                 output.sampled_token_ids.append([script.answer[position % len(script.answer)]] if position >= 0 else [])
         if connector:
             output.kv_connector_output = self.transfer(connector)
-        time.sleep(STEP_SECONDS)
+        time.sleep(STEP_SECONDS + TOKEN_SECONDS * step.total_num_scheduled_tokens)
         self.output = output
         return None if step.has_structured_output_requests else output
 

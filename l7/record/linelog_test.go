@@ -16,8 +16,8 @@ import (
 // logAroundFullDisk writes requests 1 to 4. The disk fills in the middle of 2, and clears before 4.
 // It returns the ids on the whole lines, and how many other lines there are.
 func logAroundFullDisk(t *testing.T, w io.Writer, read func() []byte, limit func(bytes uint64)) (ids []string, torn int) {
-	a := newAccessLog(metrics.NewSet())
-	a.setOutput(w)
+	a := newLineLog(1, new(metrics.Counter))
+	a.setOutput(w, accessFormat)
 	log := func(id string) {
 		r := new(Record)
 		r.SetRequestID([]byte(id))
