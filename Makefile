@@ -8,8 +8,10 @@ GO ?= go
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/warmpath
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
-# The compiler optimises by this profile, which `make profile` renews. "off" does without.
-PROFILE ?= daemon/cmd/warmpath/cpu.pgo
+PROGRAMS := ./daemon/cmd/warmpath ./benchmarks/cmd/warmpath-bench
+
+# Most tests wait on sockets and timers, so more run at once than there are CPUs. `make lint` runs go vet.
+TESTFLAGS ?= -vet=off -p $(shell expr $$(nproc) + 2) -parallel 8
 
 GOLANGCI_VERSION := v2.15.0
 GOLANGCI := $(CACHE)/tools/golangci-lint-$(GOLANGCI_VERSION)
@@ -17,19 +19,26 @@ GOLANGCI := $(CACHE)/tools/golangci-lint-$(GOLANGCI_VERSION)
 # $(call need,PROGRAM,HOW TO GET IT) stops the recipe when PROGRAM is missing.
 need = command -v $(firstword $(1)) >/dev/null 2>&1 || { echo "$(firstword $(1)) is missing: $(2)" >&2; exit 1; }
 
-.PHONY: build test lint lint-go native toolchain clean
+.PHONY: build test lint lint-go native libraries toolchain clean
 
 toolchain:
 	@$(call need,$(GO),install Go 1.26 or later from https://go.dev/dl)
 	@$(call need,$(CC),install a C compiler (Debian: apt install build-essential))
 	@$(call need,$(CXX),install a C++ compiler (Debian: apt install build-essential))
 
-build: toolchain native
-	$(GO) build -pgo=$(PROFILE) -ldflags '-X main.version=$(VERSION)' -o bin/warmpath ./daemon/cmd/warmpath
-	$(GO) build -o bin/warmpath-bench ./benchmarks/cmd/warmpath-bench
+# While Rust compiles, Go fetches and compiles the packages that don't need the result.
+libraries: toolchain
+	@$(MAKE) --no-print-directory native & rust=$$!; \
+	packages=$$($(GO) list -e -deps -f '{{if not (or .Incomplete .Standard (eq .Name "main"))}}{{.ImportPath}}{{end}}' $(PROGRAMS)) && \
+	$(GO) build $$packages; go=$$?; wait $$rust && exit $$go
 
-test: toolchain native
-	$(GO) test -race -timeout 30m ./...
+build: libraries
+	$(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/ $(PROGRAMS)
+
+# RACE=1 adds the race detector, as CI does. It needs every package compiled again, and slows the
+# simulations tenfold.
+test: $(if $(RACE),native,libraries)
+	$(GO) test $(if $(RACE),-race) -timeout 30m $(TESTFLAGS) ./...
 
 lint: lint-go
 

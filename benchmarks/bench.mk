@@ -17,12 +17,3 @@ bench-peers:
 	python3 -m venv $(PEERS)
 	$(PEERS)/bin/pip install --quiet $(RUST_ROUTERS)
 	@echo "HAProxy and nginx come from the system (Debian: apt install haproxy nginx-light)."
-
-# The profile names its program and sources, so it is taken from a build that holds no local path.
-.PHONY: profile
-profile: toolchain native
-	dir=$$(mktemp -d /tmp/warmpath.XXXXXX) && trap 'rm -rf "$$dir"' EXIT && \
-	$(GO) build -o $$dir/warmpath-bench ./benchmarks/cmd/warmpath-bench && \
-	$(GO) build -trimpath -o $$dir/warmpath ./daemon/cmd/warmpath && \
-	$$dir/warmpath-bench compare --peers warmpath --cases chat-2k,chat-100k,exact-100k,events-burst --rounds 1 --profile --out $$dir && \
-	$(GO) tool pprof -proto $$dir/*.pprof > daemon/cmd/warmpath/cpu.pgo
