@@ -66,8 +66,8 @@ func (s *Scheduler) CacheShortages() []CacheShortage {
 	return all
 }
 
-// join makes a request wait for room, which it may find at once.
-func (l *cacheLine) join(w *waiter, now time.Duration) {
+// add puts a request in line. settle must follow.
+func (l *cacheLine) add(w *waiter, now time.Duration) {
 	p, r := w.pick, l.room
 	w.Value, w.Priority, w.Rank, w.Flow = w, p.req.Priority, p.arrived, admission.Flow{Tenant: p.req.Tenant}
 	w.cacheWait = cacheWait{line: l, joinedAt: now, lineTokens: p.fleet.uncached()}
@@ -75,9 +75,12 @@ func (l *cacheLine) join(w *waiter, now time.Duration) {
 	l.tokens += w.lineTokens
 	l.load.waiting.Add(1)
 	r.inCacheLines.Add(1)
+}
 
+// settle lets a newcomer go if there is room for it, and otherwise bounds its wait.
+func (l *cacheLine) settle(w *waiter, now time.Duration) {
 	l.advance(now)
-	if w.line != nil && r.queued() > p.settings.QueueSize {
+	if w.line != nil && l.room.queued() > w.pick.settings.QueueSize {
 		l.endWait(l.queue.Victim(&w.Entry).Value, now)
 	}
 	if w.line != nil {
@@ -85,7 +88,17 @@ func (l *cacheLine) join(w *waiter, now time.Duration) {
 	}
 }
 
-// quit undoes join's counting.
+// takeOver moves a request out of the main queue, where its prompt was evicted while it was held. Sent on,
+// it would evict another's, and caches that have begun to thrash would never stop.
+func (l *cacheLine) takeOver(w *waiter, now time.Duration) {
+	l.room.queue.Remove(&w.Entry)
+	l.room.countOut(w)
+	w.quote = quote{}
+	l.add(w, now)
+	l.after(minLookPeriod, w, l.settle) // not within the pass that found it, since settling may begin one
+}
+
+// quit undoes add's counting.
 func (l *cacheLine) quit(w *waiter, now time.Duration) {
 	l.queue.Remove(&w.Entry)
 	l.tokens -= w.lineTokens
@@ -132,12 +145,8 @@ func (l *cacheLine) resurvey(w *waiter, now time.Duration) bool {
 
 // endWait sends a request on although it has found no room.
 func (l *cacheLine) endWait(w *waiter, now time.Duration) {
-	switch gate := &w.pick.gate; {
-	case !l.resurvey(w, now):
-	case gate.warm():
+	if l.resurvey(w, now) {
 		l.grant(w, nil, now)
-	default:
-		l.grant(w, gate.roomiest(), now)
 	}
 }
 
@@ -149,7 +158,7 @@ func (l *cacheLine) advance(now time.Duration) {
 		if !l.resurvey(w, now) {
 			continue
 		}
-		if gate.warm() || !l.load.returning.Load() || !gate.on() {
+		if gate.warm() || !l.load.gains() || !gate.on() {
 			l.grant(w, nil, now)
 			continue
 		}
@@ -200,11 +209,17 @@ func (l *cacheLine) armCheck(w *waiter, now time.Duration) {
 		l.endWait(w, now)
 		return
 	}
-	w.stopTimer = r.clock.AfterFunc(min(left, maxCheckPeriod), func() {
+	l.after(min(left, maxCheckPeriod), w, l.armCheck)
+}
+
+// after calls step once d has passed, if the request is still in line.
+func (l *cacheLine) after(d time.Duration, w *waiter, step func(*waiter, time.Duration)) {
+	r := l.room
+	w.stopTimer = r.clock.AfterFunc(d, func() {
 		r.mu.Lock()
 		defer r.unlock()
 		if w.line != nil {
-			l.armCheck(w, r.clock.Now())
+			step(w, r.clock.Now())
 		}
 	})
 }

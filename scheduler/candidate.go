@@ -27,9 +27,10 @@ type candidate struct {
 	crowded         bool
 
 	// Set by working-set admission.
-	cacheRoom int  // tokens
-	cacheIdle bool // nothing is protected
-	ruledOut  bool
+	cacheRoom     int  // tokens
+	cacheIdle     bool // nothing is protected
+	evictedTokens int  // protected ones that the request would push out
+	ruledOut      bool
 }
 
 func (c *candidate) readLoad(now time.Duration) {

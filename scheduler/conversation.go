@@ -33,7 +33,6 @@ func findConversation(s *survey) (found conversation) {
 	found.opening = best.tokens <= recorded+estimate.MinTokens && (unknown || best.atSharedPrefix(chain) || sharedElsewhere(s))
 	earlier := s.firstTurns.find(s, found.opening)
 	found.opening = found.opening && earlier == nil
-	s.Stranger = unknown && chain.AnchorBlocks() > 0 && chain.Len() > chain.AnchorBlocks()
 
 	if found.opening && !session {
 		markCrowded(s.usable)

@@ -110,7 +110,7 @@ func (r *waitingRoom) pass(now time.Duration, newcomer *waiter) {
 		}
 	}
 	n.offerAgain(yielded)
-	if sweepOwed && newcomer != nil && newcomer.Queued() && n.offer(newcomer, false) == deferred {
+	if sweepOwed && newcomer != nil && newcomer.inQueue() && n.offer(newcomer, false) == deferred {
 		newcomer.quote = quote{} // it was made without the bookings of those ahead
 	}
 	r.armTimer(now, sweepOwed)
@@ -283,6 +283,8 @@ func (n *planner) offer(w *waiter, mayYield bool) result {
 		n.room.finish(w, nil, n.now)
 	case noneUsable:
 		n.room.finish(w, ErrNoEndpoint, n.now)
+	case noCacheRoom:
+		p.gate.workload.line.takeOver(w, n.now)
 	case deferred:
 		c := p.chosen
 		n.update(c.endpoint) // a request that was placed outside a pass may have given it the backlog

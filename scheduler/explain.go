@@ -135,7 +135,7 @@ func (x *Explanation) reason(byLoad bool) string {
 	}
 	switch {
 	case second == nil && slices.ContainsFunc(x.Candidates, func(c Candidate) bool { return c.Unavailable == "cache" }):
-		return "caches are short of room, and elsewhere it would push out more of the live conversations"
+		return "caches are short of room, so it stays with its conversation or goes where it fits"
 	case second == nil:
 		return "it is the only endpoint with room"
 	case second.Costs.Balance >= SlowStartSeconds && winner.Costs.Balance < SlowStartSeconds:
@@ -163,7 +163,7 @@ func (x *Explanation) reason(byLoad bool) string {
 		{work, s.Prefill + s.Recompute - w.Prefill - w.Recompute},
 		{"its prefill backlog is shorter", s.Queue - w.Queue},
 		{"it is running fewer requests", s.Decode - w.Decode},
-		{"it has more KV memory free", s.Memory - w.Memory},
+		{"its cache has more room", s.Memory - w.Memory},
 		{"the adapter is active there", s.Adapter - w.Adapter},
 		{"the other has had its share of new conversations, or has just failed", s.Balance - w.Balance},
 		{pull, s.Affinity - w.Affinity},

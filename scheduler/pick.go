@@ -115,7 +115,8 @@ func (p *pick) choose(now time.Duration, planned bool) result {
 		p.chosen = p.fleet.trial
 		return placed
 	}
-	if p.gate.narrow(now) && !p.gate.passed {
+	p.gate.needsRoom = p.gate.narrow(now) && !p.gate.passed
+	if p.gate.needsRoom {
 		return noCacheRoom
 	}
 	var chosen *candidate

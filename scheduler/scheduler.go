@@ -276,7 +276,6 @@ func (s *Scheduler) tryAcquire(req *Request, t *Ticket) (*pick, error) {
 		p.free()
 		return nil, ErrNoRoom
 	}
-	p.gate.passed = result != noCacheRoom
 	return p, nil
 }
 

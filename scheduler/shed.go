@@ -95,7 +95,7 @@ func (r *waitingRoom) trim(newcomer *waiter, now time.Duration) {
 			r.finish(entry.Value, p.shed(now), now)
 		}
 	}
-	for newcomer.Queued() {
+	for newcomer.inQueue() {
 		victim := r.queue.Victim(&newcomer.Entry).Value
 		if !victim.pick.fleet.shouldShed(now) {
 			if !newcomer.pick.fleet.shouldShed(now) {

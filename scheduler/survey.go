@@ -132,7 +132,7 @@ func (s *survey) readLoads(now time.Duration) {
 	for _, c := range s.usable {
 		e := c.endpoint
 		c.readLoad(now)
-		c.crowded, c.ruledOut = false, false
+		c.crowded, c.ruledOut, c.evictedTokens = false, false, 0
 		if f := e.failed.Load(); f != nil || c.failed != nil {
 			c.failed, c.penalty, s.failures = f, penalty{}, true
 		}
@@ -196,7 +196,7 @@ func (s *survey) uncached() int { return s.PromptTokens - s.BestTokens }
 func (s *survey) price(c *candidate, now time.Duration, planned bool) cost.Cost {
 	j, e, slotWait := s.job, c.endpoint, c.slotWait()
 	priced := cost.Endpoint{
-		CachedTokens: c.tokens, SecondsPerToken: c.secondsPerToken, Batch: c.pricedBatch(),
+		CachedTokens: c.tokens, SecondsPerToken: c.secondsPerToken, Batch: c.pricedBatch(), EvictedTokens: c.evictedTokens,
 		QueueSeconds: max(c.queueSeconds(now, planned), slotWait) + c.penalty.seconds,
 		SlowStart:    j.ramping(e), LacksSlot: slotWait > 0, Crowded: c.crowded, Home: c == s.conversation.home,
 	}

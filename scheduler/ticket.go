@@ -157,7 +157,9 @@ func (t *Ticket) end(how ending) {
 			t.noteAnswered(now) // it was not streamed
 		}
 		if t.workload != nil {
-			t.workload.answered(t.scheduler.returns.Answered(t.undo.Chain(), t.start.At-t.Queued, now))
+			chain := t.undo.Chain()
+			seen := t.scheduler.returns.Answered(chain, t.start.At-t.Queued, now)
+			t.workload.answered(seen, t.promptTokens, max(chain.Tokens(seen.SeenBlocks, t.promptTokens)-t.BestTokens, 0))
 		}
 		t.learn(now)
 	case abandoned:

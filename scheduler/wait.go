@@ -47,6 +47,9 @@ type waiter struct {
 	follows bool // it is told headStart after the others
 }
 
+// inQueue reports whether it is in the main queue.
+func (w *waiter) inQueue() bool { return w.Queued() && w.line == nil }
+
 // candidate returns nil for an endpoint that the request can't use.
 func (w *waiter) candidate(e *Endpoint) *candidate {
 	if i, ok := w.positions.of[e]; ok {
@@ -111,10 +114,12 @@ func (r *waitingRoom) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	now := r.clock.Now()
 	p.settings = r.settings.Load()
 	w := &waiter{pick: p, ticket: t, done: done}
-	if p.gate.passed {
-		r.joinQueue(w, now)
+	if p.gate.needsRoom {
+		line := &p.gate.workload.line
+		line.add(w, now)
+		line.settle(w, now)
 	} else {
-		p.gate.workload.line.join(w, now)
+		r.joinQueue(w, now)
 	}
 	return w
 }
@@ -126,21 +131,21 @@ func (r *waitingRoom) joinQueue(w *waiter, now time.Duration) {
 	r.add(w)
 
 	r.pass(now, w)
-	if w.Queued() && !p.fleet.findUsable() {
+	if w.inQueue() && !p.fleet.findUsable() {
 		r.finish(w, ErrNoEndpoint, now)
 	}
-	if w.Queued() && p.fleet.oversubscribed() && r.queue.Ahead(&w.Entry) > 0 &&
+	if w.inQueue() && p.fleet.oversubscribed() && r.queue.Ahead(&w.Entry) > 0 &&
 		seconds(r.expectedWait(w)) > admitShare*seconds(p.settings.QueueTimeout) {
 		last := w.Last().Value
 		r.finish(last, r.refusal(last, ErrQueueFull), now)
 	}
-	if w.Queued() && p.maxWait(now) > 0 {
+	if w.inQueue() && p.maxWait(now) > 0 {
 		r.trim(w, now)
 	}
-	if w.Queued() && r.queue.Len() > p.settings.QueueSize {
+	if w.inQueue() && r.queue.Len() > p.settings.QueueSize {
 		r.placeOrRefuse(r.queue.Victim(&w.Entry).Value, ErrQueueFull, now)
 	}
-	if w.Queued() {
+	if w.inQueue() {
 		r.armCheck(w, now)
 	}
 }
@@ -161,7 +166,7 @@ func (w *waiter) takePlace(now time.Duration) {
 	}
 }
 
-// add counts a waiter in. finish undoes it.
+// add counts a waiter in. countOut undoes it.
 func (r *waitingRoom) add(w *waiter) {
 	p := w.pick
 	w.positions = indexCandidates(p.req.Candidates)
@@ -196,6 +201,14 @@ func (r *waitingRoom) finish(w *waiter, err error, now time.Duration) {
 		r.queue.Remove(&w.Entry)
 		w.ticket.Queued = now - p.arrived
 	}
+	r.countOut(w)
+	w.err = err
+	r.finished = append(r.finished, w)
+}
+
+// countOut follows a waiter's removal from the queue.
+func (r *waitingRoom) countOut(w *waiter) {
+	p := w.pick
 	r.length.Add(-1)
 	if w.stage == overdue {
 		r.overdue--
@@ -216,8 +229,6 @@ func (r *waitingRoom) finish(w *waiter, err error, now time.Duration) {
 	if w.promised > 0 {
 		p.gate.granted.endpoint.promised.Add(-w.promised)
 	}
-	w.err = err
-	r.finished = append(r.finished, w)
 }
 
 // unlock unlocks the mutex and then tells the finished waiters, whose callbacks may call back in.
@@ -275,7 +286,7 @@ func (r *waitingRoom) armCheck(w *waiter, now time.Duration) {
 func (r *waitingRoom) check(w *waiter) {
 	r.mu.Lock()
 	defer r.unlock()
-	if !w.Queued() {
+	if !w.inQueue() {
 		return
 	}
 	now := r.clock.Now()
@@ -287,11 +298,11 @@ func (r *waitingRoom) check(w *waiter) {
 		}
 	}
 	w.checkedAt = now
-	if w.Queued() && now >= w.deadline {
+	if w.inQueue() && now >= w.deadline {
 		r.pass(now, nil) // a place that has just come free goes to the head of the queue
 	}
 	switch {
-	case !w.Queued():
+	case !w.inQueue():
 	case now >= w.deadline:
 		r.placeOrRefuse(w, ErrQueueTimeout, now)
 	default:
@@ -301,6 +312,7 @@ func (r *waitingRoom) check(w *waiter) {
 
 // placeOrRefuse ends a wait. A request that is held only for a better placement is never refused.
 func (r *waitingRoom) placeOrRefuse(w *waiter, cause error, now time.Duration) {
+	w.pick.gate.passed = true
 	stage := overdue
 	if w.pick.fleet.oversubscribed() {
 		stage = w.stage

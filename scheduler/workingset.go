@@ -1,9 +1,7 @@
 package scheduler
 
 import (
-	"maps"
 	"math"
-	"sync/atomic"
 	"time"
 
 	"warmpath/guards/admission"
@@ -21,78 +19,11 @@ const (
 	maxProtect   = 2 * prefix.ReturnWindow
 	// usableShare of a cache may be protected. The rest is for the conversations to grow into.
 	usableShare = 0.9
-	// While the room is over ampleShare of the fleet's cache, one full engine is no reason to wait.
-	ampleShare = 0.35
 	// A prompt that adds under smallShare of a cache always fits. Losing it would cost less than the wait.
 	smallShare = 0.01
 	// minWorkingSetTokens is the least prompt that is followed or held. Smaller ones displace little.
 	minWorkingSetTokens = 1024
-
-	// Admission is on while new text comes back: from returnsOn of it, until under returnsOff. Agents
-	// score 0.5 to 0.9, chat 0.13 and questions on documents 0.2. The score is an EWMA over returnSamples.
-	returnsOn        = 0.4
-	returnsOff       = 0.3
-	returnSamples    = 1024
-	minReturnSamples = 32
-	// maxWorkloads bounds the models and pools that are followed. Further ones are never held.
-	maxWorkloads = 1024
 )
-
-// A workload is the traffic of one model in one pool.
-type workload struct {
-	key admission.ShedKey
-
-	// Written by tickets. A race may lose a sample.
-	fresh, back estimate.Mean // of what prefix.Returns reports
-	samples     atomic.Int32
-	returning   atomic.Bool
-
-	// Written under the waiting room's mutex.
-	waiting atomic.Int32
-	missing atomic.Int64 // tokens of cache, while any request waits
-	line    cacheLine
-}
-
-func (w *workload) answered(fresh, back int) {
-	meanFresh, meanBack := w.fresh.Add(float64(fresh), returnSamples), w.back.Add(float64(back), returnSamples)
-	switch {
-	case w.samples.Load() < minReturnSamples:
-		w.samples.Add(1)
-	case meanBack > returnsOn*meanFresh:
-		w.returning.Store(true)
-	case meanBack < returnsOff*meanFresh:
-		w.returning.Store(false)
-	}
-}
-
-// A workloadTable finds workloads without a lock: its map is replaced, never changed.
-type workloadTable struct {
-	room  *waitingRoom
-	known atomic.Pointer[map[admission.ShedKey]*workload]
-}
-
-func (t *workloadTable) all() map[admission.ShedKey]*workload {
-	if known := t.known.Load(); known != nil {
-		return *known
-	}
-	return nil
-}
-
-// find adds the workload if it is new. It returns nil if there are too many.
-func (t *workloadTable) find(key admission.ShedKey) *workload {
-	for {
-		old := t.known.Load()
-		known := t.all()
-		if w := known[key]; w != nil || len(known) >= maxWorkloads {
-			return w
-		}
-		added := &workload{key: key}
-		added.line = cacheLine{room: t.room, load: added}
-		next := map[admission.ShedKey]*workload{key: added}
-		maps.Copy(next, known)
-		t.known.CompareAndSwap(old, &next)
-	}
-}
 
 // protectFor is how long after its answer a prompt is protected on the candidate.
 func (c *candidate) protectFor() time.Duration {
@@ -108,11 +39,12 @@ func (c *candidate) readRoom(now time.Duration) {
 
 // A cacheGate takes one request through working-set admission.
 type cacheGate struct {
-	fleet    *survey
-	workload *workload     // nil if admission has no say
-	granted  *candidate    // where the request has been promised room
-	waited   time.Duration // for that
-	passed   bool          // it has waited for room already, or has joined the main queue without
+	fleet     *survey
+	workload  *workload     // nil if admission has no say
+	granted   *candidate    // where the request has been promised room
+	waited    time.Duration // for that
+	needsRoom bool          // when it was last priced
+	passed    bool          // it has waited for room already, or may wait no more
 }
 
 // fits reports whether the prompt would displace nothing that is protected on c. An engine that
@@ -129,8 +61,8 @@ func (g *cacheGate) on() bool {
 	return w != nil && (w.returning.Load() || w.waiting.Load() > 0) && !g.fleet.withPeers() && g.fleet.trial == nil
 }
 
-// narrow rules out the candidates on which the request would push out live conversations. It reports
-// whether the request should wait for room instead.
+// narrow notes what the request would push out of each cache, which is priced. While the caches thrash it
+// also keeps a follow-up with its conversation, and reports whether any other request should wait for room.
 func (g *cacheGate) narrow(now time.Duration) (wait bool) {
 	if g.granted != nil {
 		g.preferOnly(func(c *candidate) bool { return c == g.granted })
@@ -140,26 +72,21 @@ func (g *cacheGate) narrow(now time.Duration) (wait bool) {
 		return false
 	}
 	s, nobodyWaits := g.fleet, g.workload.waiting.Load() == 0
-	everywhere, room, capacity := true, 0, 0
+	everywhere := true
 	for _, c := range s.usable {
 		c.readRoom(now)
-		everywhere = everywhere && g.fits(c)
-		room, capacity = room+c.cacheRoom, capacity+c.endpoint.text.Capacity()
+		if !g.fits(c) {
+			everywhere, c.evictedTokens = false, s.PromptTokens-c.tokens-max(c.cacheRoom, 0)
+		}
 	}
 	switch {
-	case everywhere && nobodyWaits:
-	case float64(room) > ampleShare*float64(capacity) && nobodyWaits:
-		if !g.warm() {
-			g.preferOnly(g.fits)
-		}
+	case nobodyWaits && (everywhere || !g.workload.gains()):
 	case g.warm() && !s.conversation.opening:
 		// It may leave a long backlog, but only for room that no other request is waiting for.
 		mayMove := nobodyWaits && s.warmest.backlog(now) > float64(s.BestTokens)*s.warmest.secondsPerToken
 		g.preferOnly(func(c *candidate) bool { return c.tokens > s.BestTokens-estimate.MinTokens || mayMove && g.fits(c) })
-	case g.warm() || everywhere && g.small() || g.maxWait(now) <= now-s.job.arrived:
-		g.preferOnly(g.fits)
 	default:
-		return true
+		return !g.warm() && (!everywhere || !g.small()) && now-s.job.arrived < g.maxWait(now)
 	}
 	return false
 }

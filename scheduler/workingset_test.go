@@ -3,6 +3,9 @@ package scheduler
 import (
 	"bytes"
 	"context"
+	"log/slog"
+	"math"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -13,16 +16,19 @@ import (
 // The tests' caches hold 1M tokens, so 900,000 may be protected, each for a minute after its answer.
 const agentTokens = 100_000
 
-// converse plays conversations of so many turns, and waits until they are no longer protected.
-func (f *fixture) converse(turns int) {
+// converse plays conversations of so many turns, and waits until they are no longer protected. If the caches
+// thrash, each turn finds that the last has been evicted.
+func (f *fixture) converse(turns int, thrash bool) {
 	for _, e := range f.endpoints {
 		e.SetCacheTokens(1_000_000)
 	}
 	for c := range 40 {
 		messages := []string{""}
 		for turn := range turns {
-			messages = append(messages, words([2]int{c, turn}, 2000))
-			f.serve(f.chat(messages...))
+			messages = append(messages, words([2]int{c, turn}, 8000))
+			if a := f.serve(f.chat(messages...)); thrash {
+				a.Endpoint.text.Clear()
+			}
 		}
 	}
 	time.Sleep(2 * time.Minute)
@@ -40,6 +46,7 @@ func (f *fixture) fill() (running []*attempt) {
 }
 
 func TestWhoWaitsForCacheRoom(t *testing.T) {
+	const cachesHold = "while the caches lose nothing"
 	cold := func(*fixture, *Request) {}
 	for name, c := range map[string]struct {
 		opts   Options
@@ -54,6 +61,7 @@ func TestWhoWaitsForCacheRoom(t *testing.T) {
 		"with no queue":          {Options{QueueSize: -1}, 4, cold, 0},
 		"with peers":             {Options{Balancers: 2}, 4, cold, 0},
 		"among one-off prompts":  {Options{}, 1, cold, 0},
+		cachesHold:               {Options{}, 4, cold, 0},
 		"high priority":          {Options{}, 4, func(_ *fixture, r *Request) { r.Priority = admission.High }, 0},
 		"another model":          {Options{}, 4, func(_ *fixture, r *Request) { r.Model = "other" }, 0},
 		"one that fits":          {Options{}, 4, func(f *fixture, r *Request) { *r = *f.fresh(20_000) }, 0},
@@ -63,7 +71,7 @@ func TestWhoWaitsForCacheRoom(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			withFleet(t, 1, c.opts, func(f *fixture) {
-				f.converse(c.turns)
+				f.converse(c.turns, name != cachesHold)
 				f.fill()
 				req := f.fresh(agentTokens)
 				c.change(f, req)
@@ -82,7 +90,7 @@ func TestWhoWaitsForCacheRoom(t *testing.T) {
 
 func TestCacheRoomGoesByPriorityThenTenantsTurns(t *testing.T) {
 	withFleet(t, 1, Options{MaxCacheWait: time.Hour}, func(f *fixture) {
-		f.converse(4)
+		f.converse(4, true)
 		running := f.fill()
 		ask := func(tenant string, priority admission.Priority) *attempt {
 			req := f.fresh(agentTokens)
@@ -112,7 +120,7 @@ func TestCacheRoomGoesByPriorityThenTenantsTurns(t *testing.T) {
 
 func TestCacheWaitEndsWithinShownPatience(t *testing.T) {
 	withFleet(t, 1, Options{}, func(f *fixture) {
-		f.converse(4)
+		f.converse(4, true)
 		f.fill()
 		for i := range 3 {
 			ctx, cancel := context.WithTimeout(f.Context(), time.Minute)
@@ -142,7 +150,7 @@ func TestCacheWaitEndsEarly(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			withFleet(t, 1, Options{}, func(f *fixture) {
-				f.converse(4)
+				f.converse(4, true)
 				f.fill()
 				a := f.submit(f.fresh(agentTokens))
 				f.want(errWaiting, a)
@@ -151,6 +159,63 @@ func TestCacheWaitEndsEarly(t *testing.T) {
 				f.want(c.want, a)
 			})
 		})
+	}
+}
+
+func TestUncachedPromptGoesWhereItEvictsLeast(t *testing.T) {
+	withFleet(t, 2, Options{}, func(f *fixture) {
+		f.converse(4, false)
+		for i := range 8 {
+			f.serve(f.on(0, f.fresh(agentTokens+5000)))
+			if i%2 == 0 {
+				f.serve(f.on(1, f.fresh(agentTokens)))
+			}
+		}
+		x := f.Explain(f.fresh(agentTokens))
+		// Engine 0 protects 840,000 tokens, so 40,000 of them would go, of which 0.3 are computed again.
+		if math.Abs(x.Candidates[0].Costs.Memory-1.2) > 0.01 || x.Candidates[1].Costs.Memory != 0 || x.Index != 1 || x.Waits ||
+			!strings.Contains(x.Reason, "more room") {
+			f.Errorf("%+v", x)
+		}
+	})
+}
+
+func TestRequestEvictedWhileHeldWaitsForRoom(t *testing.T) {
+	withFleet(t, 1, Options{}, func(f *fixture) {
+		f.converse(4, true)
+		first := words("agent", agentTokens)
+		f.serve(f.chat("", first))
+		f.teach(0, 10_000)
+		urgent := f.fresh(50_000)
+		urgent.Priority = admission.High
+		ahead := f.start(urgent)
+		followUp := f.submit(f.chat("", first, "answer", "next"))
+		for i := range 12 {
+			req := f.chat("", words(-i-1, agentTokens))
+			req.Streamed, req.Priority = false, admission.High
+			f.submit(req)
+		}
+		f.want(errWaiting, followUp)
+		time.Sleep(5 * time.Second)
+		ahead.FirstToken()
+		time.Sleep(time.Hour)
+		if f.want(nil, followUp); followUp.Queued != DefaultMaxCacheWait || followUp.CacheWait < DefaultMaxCacheWait-10*time.Second {
+			f.Errorf("it waited %v, of which %v for room", followUp.Queued, followUp.CacheWait)
+		}
+	})
+}
+
+func TestCacheShortageIsLoggedOnceAMinute(t *testing.T) {
+	var log bytes.Buffer
+	withFleet(t, 1, Options{Logger: slog.New(slog.NewTextHandler(&log, nil))}, func(f *fixture) {
+		f.converse(4, true)
+		f.fill()
+		f.submit(f.fresh(agentTokens))
+		time.Sleep(time.Hour)
+	})
+	// 840,000 tokens are protected and 100,000 wait, which takes a cache of 1,044,000.
+	if lines := regexp.MustCompile(`outgrown the cache.* waiting=1 missing_tokens=44\d{3}\n`).FindAll(log.Bytes(), -1); len(lines) != int(DefaultMaxCacheWait/time.Minute) {
+		t.Errorf("the log is\n%s", &log)
 	}
 }
 

@@ -205,6 +205,11 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	db.await(t, true, rules["WarmpathDown"])
 }
 
+func TestSmallCacheRaisesItsAlert(t *testing.T) {
+	db := startDatabase(t, daemontest.StartShortOfCache(t, ""))
+	db.await(t, true, alertRules(t)["WarmpathCacheTooSmall"])
+}
+
 // checkReference holds the manual to every metric that a working daemon shows.
 func checkReference(t *testing.T, exposed string) {
 	manual := read(t, "../../docs/operations.md")

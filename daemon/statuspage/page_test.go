@@ -45,7 +45,7 @@ func TestPage(t *testing.T) {
 	hit, cached := 0.874, 1536
 	busy := api.Status{
 		Version: name, Listen: name, Policy: name, Ready: true, ReloadError: name, Started: time.Now(),
-		FastPath: api.FastPath{Reason: name}, Drained: []string{"http://gone:1"},
+		CacheWaiting: 3, CacheMissingTokens: 250_000, FastPath: api.FastPath{Reason: name}, Drained: []string{"http://gone:1"},
 		Endpoints: []api.Endpoint{{
 			ID: name, State: api.StateHealthy, Reason: name, Pool: name, Models: []string{name}, Adapters: []string{name},
 			Inflight: 17, InflightElsewhere: 4, Requests: 12345, HitRate: &hit,
@@ -63,7 +63,7 @@ func TestPage(t *testing.T) {
 	b.await("not ready", "no endpoint is configured", "No endpoints yet", "No requests yet")
 
 	admin.status.Store(&busy)
-	b.await(name, "4 elsewhere", "15 / 2", "31%", "87%", "41 ms", "1.3 s", "12,345", "7 exact", "0 of 1", "last known", "1,536", "http://gone:1")
+	b.await(name, "4 elsewhere", "15 / 2", "31%", "87%", "41 ms", "1.3 s", "12,345", "7 exact", "0 of 1", "last known", "1,536", "http://gone:1", "250,000 tokens")
 	if got := b.evaluate(`document.querySelectorAll("img, b").length + " " + document.title + " " + /undefined|NaN|null/.test(document.body.innerText)`); got != "0 warmpath: ready false" {
 		t.Errorf("elements made from names, title, stray values: %s", got)
 	}

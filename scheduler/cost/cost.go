@@ -15,10 +15,16 @@ type Params struct {
 	// MemoryWeight is how many more prefills a request costs on an engine whose KV memory is full, where
 	// it or another will be preempted.
 	MemoryWeight float64
+	// EvictionWeight is the share of the live conversations' tokens that a prompt pushes out of a cache
+	// which will have to be computed again.
+	EvictionWeight float64
 	// AdapterTokens is the time to load a LoRA adapter.
 	AdapterTokens float64
 	// CrowdedTokens makes an endpoint lose near-ties if it is crowded or has just failed.
 	CrowdedTokens float64
+	// SharedPrefixWeight is the share of a popular prefix for which a crowded endpoint gets no credit.
+	// Copying it to another engine is paid back by the conversations that follow.
+	SharedPrefixWeight float64
 	// OwnerTokens keeps a follow-up with its conversation if its first token would come within that time.
 	OwnerTokens float64
 	// HomeTokens is the width of a near-tie, which goes to the endpoint that the conversation hashes to.
@@ -31,16 +37,14 @@ type Params struct {
 	// ShortestFirst orders held requests. One is passed only by those that arrive within this many
 	// times the difference between their prefill times.
 	ShortestFirst float64
-
-	Stranger, CrowdSpeed, CrowdShared, PeerOwner float64
 }
 
 // Defaults returns the weights that the daemon uses.
 func Defaults() Params {
 	return Params{
-		MaxRecomputeWeight: 7, BatchTokens: 100, StallWeight: 0.3, MemoryWeight: 1, AdapterTokens: 2500, CrowdedTokens: 500,
-		OwnerTokens: 4000, HomeTokens: 250, SessionTokens: 300_000, StrayPrefills: 2, ShortestFirst: 8,
-		Stranger: 1, CrowdSpeed: 1, CrowdShared: 1, PeerOwner: 1,
+		MaxRecomputeWeight: 7, BatchTokens: 100, StallWeight: 0.3, MemoryWeight: 1, EvictionWeight: 0.3, AdapterTokens: 2500,
+		CrowdedTokens: 500, SharedPrefixWeight: 1, OwnerTokens: 4000, HomeTokens: 250, SessionTokens: 300_000, StrayPrefills: 2,
+		ShortestFirst: 8,
 	}
 }
 
@@ -60,7 +64,6 @@ type Request struct {
 	Prefills     bool // the engine will compute the prompt
 	Session      bool // it has a session key
 	FollowUp     bool // some candidates have more of its conversation than others
-	Stranger     bool
 
 	SecondsPerToken float64 // of the mean engine
 	Slowest         float64 // the most seconds per token of any
@@ -76,6 +79,7 @@ type Endpoint struct {
 	QueueSeconds    float64 // until it could begin on the prompt
 	Batch           float64 // requests on the engine
 	KVUsage         float64
+	EvictedTokens   int     // of live conversations, which the request would push out of its cache
 	RecentFailure   float64 // from 0 for none towards 1 for the latest
 
 	SlowStart    bool // slow start keeps this request off it
@@ -93,7 +97,7 @@ type Cost struct {
 	Recompute float64 `json:"recompute"` // what that work costs other requests
 	Queue     float64 `json:"queue"`     // the prefill backlog ahead
 	Decode    float64 `json:"decode"`    // sharing a batch
-	Memory    float64 `json:"memory"`    // KV pressure
+	Memory    float64 `json:"memory"`    // KV pressure, and pushing live conversations out of the cache
 	Adapter   float64 `json:"adapter"`   // loading the LoRA adapter
 	Balance   float64 `json:"balance"`   // crowding, a recent failure and slow start
 	Affinity  float64 `json:"affinity"`  // negative: the pull of a conversation, its home or its session
@@ -144,7 +148,8 @@ func (p *Params) Price(r *Request, e *Endpoint) (c Cost) {
 	c.Recompute = r.RecomputeWeight * uncached * unit
 	c.Queue = e.QueueSeconds
 	c.Decode += p.StallWeight * e.Batch / (r.MeanBatch + 1) * c.Prefill
-	if e.Crowded && p.CrowdedTokens > 0 {
+	c.Memory += p.EvictionWeight * float64(e.EvictedTokens) * perToken(r, e)
+	if e.Crowded {
 		c.Balance += p.crowding(r, e)
 	}
 	if r.FollowUp && e.CachedTokens == r.BestTokens && !e.LacksSlot {
@@ -166,10 +171,9 @@ func (p *Params) crowding(r *Request, e *Endpoint) float64 {
 	// It is priced at the slowest rate, so that slower endpoints still get samples. With peers an engine
 	// looks slow because it is busy with their work, so the rates stand.
 	uncached := float64(r.PromptTokens - e.CachedTokens)
-	seconds := p.CrowdedTokens*r.SecondsPerToken + p.CrowdSpeed*(1-r.Peers)*uncached*max(r.Slowest-e.SecondsPerToken, 0)
+	seconds := p.CrowdedTokens*r.SecondsPerToken + (1-r.Peers)*uncached*max(r.Slowest-e.SecondsPerToken, 0)
 	if e.SharedPrefix {
-		// Copying a popular prefix to another engine is paid back by the conversations that follow.
-		seconds += p.CrowdShared * float64(e.CachedTokens) * perToken(r, e)
+		seconds += p.SharedPrefixWeight * float64(e.CachedTokens) * perToken(r, e)
 	}
 	return seconds
 }
@@ -187,8 +191,6 @@ func (p *Params) homePull(r *Request, e *Endpoint) float64 {
 	if e.SeesPeers {
 		return pull
 	}
-	if r.Stranger {
-		pull += p.Stranger * float64(r.BestTokens-e.CachedTokens) * perToken(r, e)
-	}
-	return pull + r.Peers*(p.PeerOwner*p.OwnerTokens*unit+p.StrayPrefills*float64(r.PromptTokens-r.BestTokens)*perToken(r, e))
+	// With peers the home also outweighs an owner, which may only have been lent a shared opening.
+	return pull + r.Peers*(p.OwnerTokens*unit+p.StrayPrefills*float64(r.PromptTokens-r.BestTokens)*perToken(r, e))
 }

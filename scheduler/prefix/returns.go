@@ -10,8 +10,8 @@ const (
 	ReturnWindow = time.Minute
 
 	// One block in returnSampling is followed, so that returnSlots cover about 100 million tokens.
-	returnSampling = 8
-	returnSlots    = 1 << 16
+	returnSampling = 32
+	returnSlots    = 1 << 14
 	// A slot's value is a flag above the second at which the block's first answer ended.
 	awaited    = 1 << (valueBits - 1)
 	secondMask = awaited - 1
@@ -23,28 +23,44 @@ type Returns struct {
 	slots [returnSlots]atomic.Uint64
 }
 
-// Answered takes in a prompt that arrived and has now been answered. It returns the sampled bytes
-// that were new, and those that were new to an answer which ended within ReturnWindow before it arrived.
-func (r *Returns) Answered(c *Chain, arrived, now time.Duration) (fresh, back int) {
-	arrivedSecond, start := uint64(arrived/time.Second), uint32(0)
-	for i, hash := range c.hashes {
-		size := int(c.ends[i] - start)
-		start = c.ends[i]
+// A Sighting is what Returns knew of a prompt.
+type Sighting struct {
+	// The sampled bytes that were new, and those that were new to an answer which ended within
+	// ReturnWindow before the prompt arrived.
+	FreshBytes, BackBytes int
+	// SeenBlocks is how many of its leading blocks are known to have been answered before.
+	SeenBlocks int
+}
+
+// Answered takes in a prompt that arrived and has now been answered. It reads the prompt from its end,
+// and only as far as the text that has come back before.
+func (r *Returns) Answered(c *Chain, arrived, now time.Duration) (s Sighting) {
+	arrivedSecond := uint64(arrived / time.Second)
+	for i := c.Len() - 1; i > 0; i-- {
+		hash := c.hashes[i]
 		if hash%returnSampling != 0 {
 			continue
 		}
-		slot := &r.slots[hash/returnSampling%returnSlots]
+		slot, size := &r.slots[hash/returnSampling%returnSlots], int(c.ends[i]-c.ends[i-1])
 		word := slot.Load()
+		if (word^hash)>>valueBits != 0 {
+			slot.Store(hash&^valueMask | awaited | uint64(now/time.Second)&secondMask)
+			s.FreshBytes += size
+			continue
+		}
 		// The difference wraps if the two requests overlapped, which is not a return.
 		waited := (arrivedSecond - word) & secondMask
-		switch {
-		case (word^hash)>>valueBits != 0:
-			slot.Store(hash&^valueMask | awaited | uint64(now/time.Second)&secondMask)
-			fresh += size
-		case word&awaited != 0 && waited <= uint64(ReturnWindow/time.Second):
-			slot.Store(word &^ awaited)
-			back += size
+		if waited > secondMask/2 {
+			continue
+		}
+		s.SeenBlocks = max(s.SeenBlocks, i+1)
+		if word&awaited == 0 {
+			break
+		}
+		slot.Store(word &^ awaited)
+		if waited <= uint64(ReturnWindow/time.Second) {
+			s.BackBytes += size
 		}
 	}
-	return fresh, back
+	return s
 }

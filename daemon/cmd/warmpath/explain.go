@@ -62,6 +62,10 @@ func runExplain(ctx context.Context, e *env, args []string) error {
 	return writeExplanation(e.stdout, &explanation)
 }
 
+func cacheShortage(waiting, missingTokens int) string {
+	return fmt.Sprintf("Waiting for room in a cache: %d. The endpoints need %d more tokens of cache.", waiting, missingTokens)
+}
+
 func writeExplanation(w io.Writer, x *router.Explanation) error {
 	table := tabwriter.NewWriter(w, 0, 0, 2, ' ', 0)
 	count, rule := "about ", ""
@@ -81,7 +85,7 @@ func writeExplanation(w io.Writer, x *router.Explanation) error {
 		fmt.Fprintln(table, plainWhole("It would go to "+x.Choice+": "+x.Reason))
 	}
 	if s := x.CacheShortage; s != nil {
-		fmt.Fprintf(table, "Waiting for room in a cache: %d. The endpoints need %d more tokens of cache.\n", s.Waiting, s.MissingTokens)
+		fmt.Fprintln(table, cacheShortage(s.Waiting, s.MissingTokens))
 	}
 	if len(x.Candidates) > 0 {
 		fmt.Fprintln(table, "\n\tENDPOINT\tMATCHED\tBY\tOPEN\tOTHERS\tQUEUED\tKV\tCOST\tOF WHICH")

@@ -121,6 +121,9 @@ func writeStatus(w io.Writer, s *api.Status) error {
 	}
 	row(fmt.Sprintf("warmpath %s on %s, process %d, up %s", s.Version, s.Listen, s.PID, time.Since(s.Started).Round(time.Second)))
 	row(fmt.Sprintf("%s, policy %s, %d queued, %s", ready, s.Policy, s.Queued, steering))
+	if s.CacheWaiting > 0 {
+		row(cacheShortage(s.CacheWaiting, s.CacheMissingTokens))
+	}
 	if s.Picker != nil {
 		row("endpoint picker on " + s.Picker.Listen)
 	}
