@@ -79,7 +79,7 @@ func (b backend) Status() api.Status {
 		FastPath:  api.FastPath{Steering: steering.Active, Relay: b.relay != nil, Reason: steering.Detail},
 		Endpoints: b.Endpoints(), Tokenizers: b.Tokenizers(), Recent: b.recent(),
 		Drained: append([]string{}, slices.Sorted(maps.Keys(b.currentSources().Drained()))...), Removed: b.store.Load().Removed,
-		Discovery: []api.Source{}, Picker: b.picker.status(),
+		Discovery: []api.Source{}, Picker: b.picker.status(), Peers: b.peers.status(),
 	}
 	for _, shortage := range b.scheduler.CacheShortages() {
 		status.CacheWaiting += shortage.Waiting

@@ -81,6 +81,7 @@ type Daemon struct {
 	group       *steer.Group
 	edge        *edge.Server
 	picker      pickerParts
+	peers       *peering
 	adminSocket *net.TCPListener
 	admin       *http.Server
 
@@ -127,7 +128,7 @@ func Start(ctx context.Context, opts Options) (_ *Daemon, err error) {
 	}
 	d.settings.Store(s)
 	d.undo = append(d.undo, func() { d.settings.Load().close() })
-	for _, step := range []func(context.Context, *config.Config) error{d.openParts, d.openFleet, d.takeOver, d.listen, d.listenPicker, d.accept} {
+	for _, step := range []func(context.Context, *config.Config) error{d.openParts, d.openFleet, d.takeOver, d.listen, d.listenPicker, d.accept, d.joinPeers} {
 		if err := step(ctx, c); err != nil {
 			return nil, err
 		}
@@ -172,6 +173,10 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	opts := c.SchedulerOptions()
 	opts.Logger, opts.Metrics = d.logger, d.metrics
 	d.scheduler = scheduler.New(opts)
+	placer, err := d.openPeers(c)
+	if err != nil {
+		return err
+	}
 
 	if !c.KernelRelay {
 		relay.ReportUnused(d.metrics, bpf.Disabled)
@@ -182,7 +187,7 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	}
 
 	engines := proxy.NewEngines(d.relay, d.logger, d.metrics)
-	d.router = router.New(router.Options{Scheduler: d.scheduler, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
+	d.router = router.New(router.Options{Scheduler: placer, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
 	d.recorder = record.NewRecorder(d.metrics)
 	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Logger: d.logger, Metrics: d.metrics})
 	d.settings.Load().attach(d.recorder)
@@ -276,9 +281,13 @@ func (d *Daemon) Run(ctx context.Context) {
 	d.changing.Unlock()
 
 	// A wait for room in a cache could outlast the grace, and its request would then be cut.
-	scheduling := d.settings.Load().SchedulerOptions()
-	scheduling.MaxCacheWait = -1
-	d.scheduler.Configure(scheduling)
+	if d.peers != nil {
+		d.peers.retire() // The followers' requests go on waiting, at the next leader.
+	} else {
+		scheduling := d.settings.Load().SchedulerOptions()
+		scheduling.MaxCacheWait = -1
+		d.scheduler.Configure(scheduling)
+	}
 
 	grace := d.settings.Load().ShutdownGrace
 	select {
@@ -311,6 +320,7 @@ func (d *Daemon) Run(ctx context.Context) {
 	picker.Wait()
 	expire()
 	timer.Wait()
+	d.peers.awaitHandOver()
 	d.closeAdmin()
 	d.close(nil)
 	d.logger.Info("stopped")

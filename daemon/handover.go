@@ -126,6 +126,9 @@ func (d *Daemon) lend(ctx context.Context) (pid int, err error) {
 	if err := d.picker.lend(files, c.Config); err != nil {
 		return 0, err
 	}
+	if err := d.peers.lend(files, c.Config); err != nil {
+		return 0, err
+	}
 	adminFile, err := d.adminSocket.File()
 	if err != nil {
 		return 0, err

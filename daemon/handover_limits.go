@@ -49,6 +49,7 @@ func (l *sharedLimits) Usage() map[string]upgrade.Usage {
 }
 
 func (l *sharedLimits) SetElsewhere(places map[string]int) {
+	places = l.daemon.peers.lessGuests(places)
 	told := map[*scheduler.Endpoint]int{}
 	for _, e := range l.daemon.fleet.Limits() {
 		n := places[endpointLimit+e.ID()]

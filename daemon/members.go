@@ -53,6 +53,7 @@ func (d *Daemon) openFleet(ctx context.Context, c *config.Config) (err error) {
 func (d *Daemon) publisher(settings *router.Settings) fleet.Publish {
 	return func(changed []router.Member, removed []*router.Target) {
 		if settings != nil || len(changed)+len(removed) > 0 {
+			d.peers.updateFleet(changed, removed)
 			d.router.Update(router.Update{Settings: settings, Changed: changed, Removed: removed})
 		}
 	}

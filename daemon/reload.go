@@ -91,6 +91,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	d.edge.SetLimits(c.EdgeLimits())
 	d.picker.configure(c)
 	s.attach(d.recorder)
+	d.peers.configure(c)
 	d.level.Set(c.Log.Threshold())
 	c.LogWarnings(d.logger)
 	d.settings.Swap(s).close()

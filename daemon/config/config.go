@@ -34,6 +34,7 @@ type Config struct {
 	ExtraRoutes []string        `yaml:"extra_routes"`
 	Scheduler   Scheduler       `yaml:"scheduler"`
 	Queue       Queue           `yaml:"queue"`
+	Peers       Peers           `yaml:"peers"`
 
 	Clients  Clients  `yaml:"clients"`
 	Limits   Limits   `yaml:"limits"`

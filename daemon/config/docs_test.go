@@ -111,7 +111,7 @@ func exampleFolder(t *testing.T) string {
 	cert := string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}))
 	for name, content := range map[string]string{
 		"tls/server.crt": cert, "tls/engines-ca.crt": cert, "tls/server.key": string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})),
-		"admin-token": "a", "keys/product": "b", "keys/research": "c", "keys/engines": "d",
+		"admin-token": "a", "peers-token": "e", "keys/product": "b", "keys/research": "c", "keys/engines": "d",
 	} {
 		write(t, dir, name, content)
 	}

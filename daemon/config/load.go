@@ -14,6 +14,7 @@ import (
 
 	"warmpath/assets/textfile"
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/peers"
 )
 
 // Source is where a configuration comes from. Loading it again is a reload.
@@ -49,6 +50,7 @@ func defaults() *Config {
 		ShutdownGrace: 5 * time.Minute,
 		Admin:         Admin{Listen: api.DefaultAddress},
 		Log:           Log{Level: "info", Format: "text"},
+		Peers:         Peers{Budget: peers.DefaultBudget},
 		Probes: Probes{
 			Interval: time.Second, Timeout: 5 * time.Second, Failures: 3,
 			ModelsInterval: 5 * time.Second, MetricsInterval: 500 * time.Millisecond, IdleMetricsInterval: 2 * time.Second,
@@ -149,6 +151,11 @@ func (c *Config) CheckReload(next *Config) error {
 		"picker.listen":          c.Picker.Listen == next.Picker.Listen,
 		"picker.health_listen":   c.Picker.HealthListen == next.Picker.HealthListen,
 		"picker.plaintext":       c.Picker.Plaintext == next.Picker.Plaintext,
+		"peers.listen":           c.Peers.Listen == next.Peers.Listen,
+		"peers.advertise":        c.Peers.Advertise == next.Peers.Advertise,
+		"peers.budget":           c.Peers.Budget == next.Peers.Budget,
+		"peers.tls":              (c.Peers.TLS == nil) == (next.Peers.TLS == nil),
+		"discovery.etcd.prefix":  c.sameElections(next),
 		"log.format":             c.Log.Format == next.Log.Format,
 		"tokenizer.threads":      c.Tokenizer.Threads == next.Tokenizer.Threads,
 		"tokenizer.cpus":         slices.Equal(c.Tokenizer.CPUs, next.Tokenizer.CPUs),

@@ -34,6 +34,7 @@ func (v *validator) validate(c *Config) {
 	v.clients(&c.Clients)
 	v.limits(c)
 	v.picker(c)
+	v.peers(c)
 }
 
 func (v *validator) atMost(key string, value, limit int) {

@@ -98,6 +98,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} routes by the last known answer of its {{ $labels.kind }} source."
+      - alert: WarmpathWithoutLeader
+        expr: sum by (instance) (rate(warmpath_placements_without_leader_total[5m])) / (sum by (instance) (rate(warmpath_placements_without_leader_total[5m])) + sum by (instance) (rate(warmpath_peer_placements_total[5m]))) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} places {{ $value | humanizePercentage }} of its requests without a leader. warmpath status says why."
       - alert: WarmpathStateSetAside
         expr: warmpath_state_set_aside_total > 0
         labels: {severity: warning}

@@ -26,6 +26,7 @@ import (
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/load"
 	"warmpath/daemon/daemontest"
+	"warmpath/daemon/discovery/etcdtest"
 	"warmpath/guards/polltest"
 )
 
@@ -158,8 +159,10 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	if err := os.WriteFile(list, []byte(engines[2].URL), 0o600); err != nil {
 		t.Fatal(err)
 	}
-	config := fmt.Sprintf("probes: {}\nendpoints: ['%s', '%s']\ndiscovery: {files: [{path: '%s'}]}\nmodels: {demo: {tokenizer: '%s'}}", engines[0].URL, engines[1].URL, list, tokenizer)
+	config := fmt.Sprintf("probes: {}\nendpoints: ['%s', '%s']\ndiscovery: {files: [{path: '%s'}], etcd: {endpoints: ['%s']}}\nmodels: {demo: {tokenizer: '%s'}}\npeers: {listen: '127.0.0.1:0'}",
+		engines[0].URL, engines[1].URL, list, etcdtest.Start(t).URL, tokenizer)
 	b := daemontest.Start(t, daemontest.Options{Program: daemontest.Build(t), YAML: config, StateDir: t.TempDir()})
+	daemontest.WaitLeader(t, b)
 	db := startDatabase(t, b)
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan load.Report)

@@ -1,7 +1,7 @@
 # Installing, packaging, and the tests that need a service manager, etcd, VictoriaMetrics or a browser.
 
 PREFIX ?= /usr/local
-OPS_TESTS := ./daemon/discovery ./daemon/monitoring ./daemon/packaging ./daemon/statuspage
+OPS_TESTS := ./daemon/discovery ./daemon/monitoring ./daemon/packaging ./daemon/peers/election ./daemon/statuspage
 
 # The last release, which this build must be able to replace and to be replaced by.
 RELEASED_COMMIT := c948fc89f6de6c5af238ba2a10d14b2d06428061
@@ -27,9 +27,10 @@ test-ops: toolchain native
 	@$(call need,zsh,apt install zsh)
 	@$(call need,fish,apt install fish)
 	$(GO) test -race -tags ops -timeout 20m $(OPS_TESTS)
-	$(GO) test -race -tags ops -run '^TestThreeBalancersShareOneFleet$$' ./daemon/e2e
+	$(GO) test -race -tags ops -run '^TestThreeBalancersShareOneFleet$$|^TestPeers' ./daemon/e2e
 
 test-upgrade: toolchain native $(RELEASED)
+	@$(call need,etcd,apt install etcd-server)
 	WARMPATH_RELEASED='$(RELEASED)' $(GO) test -race -tags ops -run '^TestRelease' ./daemon/e2e
 
 $(RELEASED): | rust-toolchain

@@ -57,6 +57,11 @@ listen: 127.0.0.1:8080
 #    register:
 #      - url: http://gpu1.example.internal:8000
 
+# Schedule as one with the other balancers that share that etcd.
+#peers:
+#  listen: 0.0.0.0:9191
+#  token: {file: /etc/warmpath/peers-token}
+
 # One line of JSON for each request.
 #log:
 #  access_file: /var/log/warmpath/access.log

@@ -70,6 +70,9 @@ function showSummary(status, endpoints) {
   if (status.cache_waiting > 0) {
     tiles.push(["Waiting for cache room", number(status.cache_waiting)], ["Cache short by", `${number(status.cache_missing_tokens)} tokens`]);
   }
+  if (status.peers) {
+    tiles.push(["Waiting at a leader", number(status.peers.waiting)], ["Placed without a leader", number(status.peers.placed_without_leader)]);
+  }
   byId("summary").replaceChildren(...tiles.map(([name, value]) => el("div", "", el("dt", "", name), el("dd", "", value))));
 }
 
@@ -110,6 +113,19 @@ function showTokenizers(status, endpoints) {
   ], "None configured. Requests are matched by their text.");
 }
 
+function showPeers(peers) {
+  byId("elections").closest("section").hidden = !peers;
+  const role = (e) => (e.without_leader
+    ? state(e.deputy_stands_in ? "the deputy stands in" : "placing alone", "bad")
+    : state(e.leading ? "leading" : "following", "good"));
+  fill("elections", peers?.elections ?? [], [
+    ["Models", (e) => e.models.join(", ")],
+    ["Leader", (e) => [e.leader || absent, note(peers.error && `last known: ${peers.error}`)]],
+    ["Deputy", (e) => e.deputy || absent],
+    [`This balancer, ${peers?.address}`, (e) => [role(e), note(e.error ?? e.without_leader?.replace("_", " "))]],
+  ], "No model is known yet.");
+}
+
 function show(status) {
   const endpoints = status.endpoints ?? [];
   const { steering, relay, reason } = status.fast_path;
@@ -121,6 +137,7 @@ function show(status) {
   showSummary(status, endpoints);
   showEndpoints(status, endpoints);
   showTokenizers(status, endpoints);
+  showPeers(status.peers);
   byId("discovery").closest("section").hidden = !status.discovery?.length;
   fill("discovery", status.discovery ?? [], [
     ["Source", (s) => `${s.kind} ${s.name}`],

@@ -54,7 +54,10 @@ func TestPage(t *testing.T) {
 		}},
 		Tokenizers: []api.Tokenizer{{Model: name, State: "available", Reason: name, Revision: name, Outcomes: map[string]uint64{"exact": 7}}},
 		Discovery:  []api.Source{{Kind: "dns", Name: name, Error: name}},
-		Recent:     []api.Decision{{Time: time.Now(), RequestID: name, Model: name, Endpoint: name, PromptTokens: 2000, CachedTokens: &cached, Status: 200}},
+		Peers: &api.Peers{Address: name, Error: name, PlacedWithoutLeader: 6789, Elections: []api.Election{
+			{Models: []string{name}, Leader: "gpu7:9191", Deputy: name, WithoutLeader: "unreachable", Error: name}, {Models: []string{"b"}, Leading: true},
+		}},
+		Recent: []api.Decision{{Time: time.Now(), RequestID: name, Model: name, Endpoint: name, PromptTokens: 2000, CachedTokens: &cached, Status: 200}},
 	}
 
 	admin := startAdmin(t, "")
@@ -64,6 +67,7 @@ func TestPage(t *testing.T) {
 
 	admin.status.Store(&busy)
 	b.await(name, "4 elsewhere", "15 / 2", "31%", "87%", "41 ms", "1.3 s", "12,345", "7 exact", "0 of 1", "last known", "1,536", "http://gone:1", "250,000 tokens")
+	b.await("gpu7:9191", "placing alone", "leading", "6,789")
 	if got := b.evaluate(`document.querySelectorAll("img, b").length + " " + document.title + " " + /undefined|NaN|null/.test(document.body.innerText)`); got != "0 warmpath: ready false" {
 		t.Errorf("elements made from names, title, stray values: %s", got)
 	}

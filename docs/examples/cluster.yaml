@@ -1,7 +1,13 @@
-# The file of one node among many. Each registers its own engines and routes to everyone's,
-# and "warmpath drain" on any of them drains on all.
+# The file of one node among many. Each registers its own engines and routes to everyone's. One of
+# them schedules for all, and "warmpath drain" on any of them drains on all.
 
 listen: 0.0.0.0:8080
+
+# The other balancers reach this one by its host name, unless "advertise" gives another address.
+# Make the token once, with "openssl rand -hex 32", and copy it to every node.
+peers:
+  listen: 0.0.0.0:9191
+  token: {file: peers-token}
 
 discovery:
   etcd:
@@ -16,6 +22,11 @@ discovery:
 # share a host need ports of their own, under endpoints.
 endpoint_defaults:
   kv_events: tcp://*:5557
+  max_requests: 256 # from all the balancers together
+
+# The leader's queue is the whole fleet's.
+queue:
+  size: 8192
 
 tokenizer:
   asset_roots: [/srv/warmpath/assets]

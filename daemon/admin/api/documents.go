@@ -164,6 +164,8 @@ type Status struct {
 	Removed    []string    `json:"removed,omitempty"`
 	Discovery  []Source    `json:"discovery"`
 	Tokenizers []Tokenizer `json:"tokenizers"`
+	// Peers is absent unless the balancers schedule as one.
+	Peers *Peers `json:"peers,omitempty"`
 	// Recent lists decisions, newest first.
 	Recent []Decision `json:"recent"`
 }

@@ -84,6 +84,9 @@ func writeExplanation(w io.Writer, x *router.Explanation) error {
 	default:
 		fmt.Fprintln(table, plainWhole("It would go to "+x.Choice+": "+x.Reason))
 	}
+	if sentence := explainLeader(x); sentence != "" {
+		fmt.Fprintln(table, plainWhole(sentence))
+	}
 	if s := x.CacheShortage; s != nil {
 		fmt.Fprintln(table, cacheShortage(s.Waiting, s.MissingTokens))
 	}

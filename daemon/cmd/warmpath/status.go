@@ -185,6 +185,8 @@ func writeStatus(w io.Writer, s *api.Status) error {
 		row(source.Kind, source.Name, source.Endpoints, state)
 	}
 
+	writePeers(s.Peers, section, row)
+
 	section(len(s.Recent), "TIME\tREQUEST\tMODEL\tENDPOINT\tAFFINITY\tPROMPT\tPREDICTED\tCACHED\tTTFT\tSTATUS")
 	for _, d := range s.Recent[:min(len(s.Recent), shownDecisions)] {
 		var cached any = ""
