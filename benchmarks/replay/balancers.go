@@ -17,7 +17,8 @@ const scrapeInterval = time.Second
 // usage at the end of a response, a scrape every second and, if asked for, KV events.
 type balancers struct {
 	sim        *simulation
-	schedulers []*scheduler.Scheduler
+	schedulers []placer
+	first      int                     // of those that still take clients
 	endpoints  [][]*scheduler.Endpoint // by scheduler, then engine
 	random     *rand.Rand
 	partial    map[uint64]bool // blocks that the model caches but a real engine would not announce
@@ -47,6 +48,9 @@ func newBalancers(sim *simulation) *balancers {
 		}
 		b.schedulers, b.endpoints = append(b.schedulers, scheduler.New(opts)), append(b.endpoints, endpoints)
 	}
+	if sim.run.Leader {
+		b.shareLeader()
+	}
 	return b
 }
 
@@ -59,7 +63,7 @@ func (b *balancers) scrapeAfter(d time.Duration, engine *model.Engine, e *schedu
 }
 
 func (b *balancers) route(f *flight) {
-	n := b.random.IntN(len(b.schedulers))
+	n := b.first + b.random.IntN(len(b.schedulers)-b.first)
 	req := scheduler.Request{Chain: f.chain(), Streamed: !b.sim.run.Silent, Candidates: b.endpoints[n]}
 	req.PromptTokens = int(float64(f.PromptTokens) * b.sim.run.TokenError) // zero leaves it to the text
 	if b.sim.run.KVEvents {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"strconv"
 	"strings"
@@ -28,7 +29,7 @@ const (
 
 // A SocketRun describes a replay over HTTP. Zero values mean defaults.
 type SocketRun struct {
-	URL   string // the router, without a route
+	URL   string // the router, without a route; or several with commas between, of which each request takes any
 	Model string // default "demo"
 	Form  Form   // default FormChat
 	Pace  float64
@@ -47,7 +48,12 @@ func (run *SocketRun) request(trace *Trace, r *Request) (url string, body []byte
 	} else {
 		route, body = trace.body(r, run.Form, cmp.Or(run.Model, "demo"), outputTokens)
 	}
-	return strings.TrimRight(run.URL, "/") + route, body, outputTokens
+	return run.anyRouter() + route, body, outputTokens
+}
+
+func (run *SocketRun) anyRouter() string {
+	routers := strings.Split(run.URL, ",")
+	return strings.TrimRight(routers[rand.IntN(len(routers))], "/")
 }
 
 // StartFleet serves a fleet whose engines run speedup times faster than real ones. Each token that they
@@ -89,7 +95,7 @@ func AwaitRouter(ctx context.Context, run SocketRun) error {
 	probe := &Trace{BlockTokens: messageTokens, Requests: []Request{{PromptTokens: 4}}}
 	route, body := probe.body(&probe.Requests[0], FormMessage, cmp.Or(run.Model, "demo"), 1)
 	for {
-		err := load.Send(ctx, client, strings.TrimRight(run.URL, "/")+route, body).Err
+		err := load.Send(ctx, client, run.anyRouter()+route, body).Err
 		if err == nil {
 			return nil
 		}

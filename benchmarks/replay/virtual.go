@@ -50,13 +50,16 @@ type Run struct {
 	Patience   time.Duration // how long its clients wait for a first token; zero is for ever
 
 	// The rest concern only the rules that warmpath's own scheduler plays.
-	Balancers int  // each request goes to one at random; they are not told of each other
+	Balancers int  // each request goes to one at random
 	KVEvents  bool // requests carry token ids, and engines announce their blocks
 	Blind     bool // engines export no metrics, so load and cache size are not scraped
 	Silent    bool // requests are not streamed, so the scheduler sees no first token
 	Limit     int  // requests in flight on each engine
 	// The factors by which the declared cache size and the estimates of a prompt's tokens are wrong.
 	CacheError, TokenError float64
+	// Leader has the Balancers schedule as one, PeerLatency apart. The leader is cut off at LoseLeaderAt, if set.
+	Leader                    bool
+	PeerLatency, LoseLeaderAt time.Duration
 	// As in scheduler.Options.
 	MaxHold, MaxCacheWait, QueueTimeout time.Duration
 	Cost                                *cost.Params

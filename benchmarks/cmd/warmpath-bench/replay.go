@@ -52,6 +52,9 @@ func (f *replayFlags) define() *flag.FlagSet {
 
 	flags.StringVar(&f.rules, "rules", "all", fmt.Sprintf("virtual time: a comma-separated list from %v", replay.Rules()))
 	flags.IntVar(&f.run.Balancers, "balancers", 1, "virtual time: spread requests at random over this many warmpath schedulers")
+	flags.BoolVar(&f.run.Leader, "leader", false, "virtual time: have the --balancers share one leader's scheduler")
+	flags.DurationVar(&f.run.PeerLatency, "peer-latency", replay.DefaultPeerLatency, "with --leader: the time from one balancer to another")
+	flags.DurationVar(&f.run.LoseLeaderAt, "lose-leader-at", 0, "with --leader: cut the leader off at this time (default never)")
 	flags.BoolVar(&f.run.KVEvents, "kv-events", false, "virtual time: give warmpath token ids and KV events")
 	flags.BoolVar(&f.run.Blind, "no-metrics", false, "virtual time: give warmpath no engine metrics")
 	flags.BoolVar(&f.run.Silent, "no-stream", false, "virtual time: hide first tokens from warmpath")
@@ -66,7 +69,7 @@ func (f *replayFlags) define() *flag.FlagSet {
 	flags.DurationVar(&f.limit, "limit", replay.ReferenceLimitSeconds*time.Second, "the p90 TTFT for --capacity and --fewest-engines")
 	flags.StringVar(&f.plot, "plot", "", "with --capacity or --suite, write the capacity plot to this SVG `file`")
 
-	flags.StringVar(&f.sockets.URL, "url", "", "play over sockets to this router, instead of in virtual time")
+	flags.StringVar(&f.sockets.URL, "url", "", "play over sockets to this router, or at random to a comma-separated list, instead of in virtual time")
 	flags.StringVar(&f.engineListen, "engine-listen", "127.0.0.1:8000", "sockets: serve the fleet from this port up, for the router to front; empty serves none")
 	flags.DurationVar(&f.settle, "settle", 5*time.Second, "sockets: time for the router to find every engine, once it has answered")
 	flags.IntVar(&f.sockets.Speedup, "speedup", replay.DefaultSpeedup, "sockets: compress time by this factor")
@@ -81,7 +84,7 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 	if err := e.parse(flags, args); err != nil {
 		return err
 	}
-	if err := positive(flags, "pace", "copies", "engines", "cache-tokens", "balancers", "limit", "speedup",
+	if err := positive(flags, "pace", "copies", "engines", "cache-tokens", "balancers", "peer-latency", "limit", "speedup",
 		"prefill-rate", "decode-step", "duration", "cache-error", "token-error"); err != nil {
 		return err
 	}
@@ -102,6 +105,8 @@ func runReplay(ctx context.Context, e *env, args []string) error {
 		return usagef("--closed-loop sets the load, so it can't take --capacity, --copies, --requests or --pace")
 	case f.run.Patience > 0 && (f.run.ClosedLoop == 0 || f.sockets.URL != ""):
 		return usagef("--patience needs --closed-loop, in virtual time")
+	case f.run.Leader && f.sockets.URL != "" || f.run.LoseLeaderAt != 0 && (!f.run.Leader || f.run.Balancers < 2 || f.run.LoseLeaderAt < 0):
+		return usagef("--leader runs in virtual time, and --lose-leader-at needs it, a positive time and two --balancers or more")
 	case f.suite != "":
 		capacities, err := replay.Suite(ctx, e.stdout, f.suite)
 		if err != nil {
@@ -179,8 +184,10 @@ func (f *replayFlags) inVirtualTime(ctx context.Context, e *env, trace *replay.T
 }
 
 func (f *replayFlags) overSockets(ctx context.Context, e *env, trace *replay.Trace) (err error) {
-	if u, err := url.Parse(f.sockets.URL); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
-		return usagef("--url %q is not like http://127.0.0.1:8080", f.sockets.URL)
+	for router := range strings.SplitSeq(f.sockets.URL, ",") {
+		if u, err := url.Parse(router); err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https" {
+			return usagef("--url %q is not like http://127.0.0.1:8080", router)
+		}
 	}
 	if f.sockets.Form, err = replay.ParseForm(f.form); err != nil {
 		return usagef("--form: %v", err)
