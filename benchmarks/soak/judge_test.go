@@ -230,7 +230,9 @@ func (t *tally) table() string {
 	counts := func(kind string) { row(kind, func(o outcome) any { return t.counts[[2]string{kind, string(o)}] }) }
 	row("", func(o outcome) any { return o })
 	for _, m := range mix {
-		counts(m.name)
+		if slices.ContainsFunc(outcomes, func(o outcome) bool { return t.counts[[2]string{m.name, string(o)}] > 0 }) {
+			counts(m.name)
+		}
 	}
 	counts("all")
 	w.Flush()

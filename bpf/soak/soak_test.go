@@ -113,7 +113,7 @@ func TestResponsesAreExact(t *testing.T) {
 
 func startEngine(t *testing.T, h host) {
 	var listener net.Listener
-	must(t, h.do(func() (err error) {
+	must(t, h.Do(func() (err error) {
 		listener, err = net.Listen("tcp4", engineAddr)
 		return err
 	}))
@@ -138,7 +138,7 @@ func startDaemon(t *testing.T, h host) (metric func(name string) float64) {
 	var log bytes.Buffer
 	daemon.Stderr = &log
 	daemon.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	must(t, h.do(daemon.Start))
+	must(t, h.Do(daemon.Start))
 	t.Cleanup(func() {
 		_ = daemon.Process.Signal(syscall.SIGTERM)
 		if err := daemon.Wait(); err != nil || t.Failed() {
@@ -148,7 +148,7 @@ func startDaemon(t *testing.T, h host) (metric func(name string) float64) {
 
 	admin := http.Client{Timeout: time.Minute, Transport: &http.Transport{
 		DisableKeepAlives: true,
-		DialContext:       func(_ context.Context, _, addr string) (net.Conn, error) { return h.dial(new(net.Dialer), addr) },
+		DialContext:       func(_ context.Context, _, addr string) (net.Conn, error) { return h.Dial(new(net.Dialer), addr) },
 	}}
 	get := func(path string) (text string, ok bool) {
 		response, err := admin.Get("http://" + adminAddr + path)
@@ -196,7 +196,7 @@ func (c *client) connect() (err error) {
 	dialer := net.Dialer{Timeout: hungAfter, Control: func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) { _ = unix.SetsockoptInt(int(fd), unix.SOL_SOCKET, unix.SO_RCVBUF, 64<<10) })
 	}}
-	c.conn, err = c.host.dial(&dialer, daemonAddr)
+	c.conn, err = c.host.Dial(&dialer, daemonAddr)
 	c.input = bufio.NewReader(c.conn)
 	c.dials++
 	return err

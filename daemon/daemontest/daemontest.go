@@ -4,6 +4,7 @@ package daemontest
 import (
 	"cmp"
 	"context"
+	"net"
 	"net/http"
 	"os"
 	"path/filepath"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"warmpath/bpf/bpftest"
+	"warmpath/bpf/netnstest"
 	"warmpath/daemon"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/config"
@@ -44,6 +46,8 @@ type Options struct {
 	NoWait bool
 	// Program, if set, is a warmpath binary to run as a process. See Build. Its YAML may have a listen key.
 	Program string
+	// Host, if set, is where Program runs, and where Client connects from. Admin and Command don't reach it.
+	Host *netnstest.Host
 }
 
 // Daemon is a running daemon. When the test ends it must hold no load, and is stopped.
@@ -96,6 +100,9 @@ func Start(t testing.TB, opts Options) *Daemon {
 func TryStart(t testing.TB, opts Options) (*Daemon, error) {
 	t.Helper()
 	transport := &http.Transport{MaxIdleConnsPerHost: 256, DisableCompression: true}
+	if h := opts.Host; h != nil {
+		transport.DialContext = func(_ context.Context, _, addr string) (net.Conn, error) { return h.Dial(new(net.Dialer), addr) }
+	}
 	d := &Daemon{t: t, opts: opts, Dir: t.TempDir(), StateDir: opts.StateDir, Client: &http.Client{Transport: transport}}
 	d.ConfigFile, d.logFile = filepath.Join(d.Dir, "warmpath.yaml"), filepath.Join(d.Dir, "warmpath.log")
 	d.WriteConfig(opts.YAML)

@@ -47,7 +47,11 @@ func (d *Daemon) startProcess(log *os.File) error {
 	for name, value := range d.opts.Env {
 		p.command.Env = append(p.command.Env, name+"="+value)
 	}
-	if err := p.command.Start(); err != nil {
+	start := p.command.Start
+	if h := d.opts.Host; h != nil {
+		start = func() error { return h.Do(p.command.Start) }
+	}
+	if err := start(); err != nil {
 		return err
 	}
 	d.process, d.shutdown = p, func() { d.Signal(syscall.SIGTERM) }

@@ -21,27 +21,33 @@ import (
 type Server struct {
 	URL string
 
-	t    *testing.T
+	t    testing.TB
 	dir  string
 	peer string
 	cmd  *exec.Cmd
 }
 
-// Start runs the etcd on PATH until the test ends.
-func Start(t *testing.T) *Server {
+// Start runs the etcd on PATH until the test ends. It has an address of its own, where no outgoing
+// connection can take its port while it is down.
+func Start(t testing.TB) *Server {
+	t.Helper()
+	return StartAt(t, "127.0.0.79")
+}
+
+// StartAt is Start for a test that has a network of its own.
+func StartAt(t testing.TB, ip string) *Server {
 	t.Helper()
 	if _, err := exec.LookPath("etcd"); err != nil {
 		t.Fatal("etcd is missing (Debian: apt install etcd-server)")
 	}
-	s := &Server{URL: freeURL(t), peer: freeURL(t), t: t, dir: t.TempDir()}
+	s := &Server{URL: freeURL(t, ip), peer: freeURL(t, ip), t: t, dir: t.TempDir()}
 	t.Cleanup(s.Kill)
 	s.Restart()
 	return s
 }
 
-// freeURL uses an address of its own, where no outgoing connection can take the port while etcd is down.
-func freeURL(t *testing.T) string {
-	listener, err := net.Listen("tcp", "127.0.0.79:0")
+func freeURL(t testing.TB, ip string) string {
+	listener, err := net.Listen("tcp", ip+":0")
 	if err != nil {
 		t.Fatal(err)
 	}
