@@ -75,8 +75,8 @@ func (t *Trace) addRecorded(data []byte, reading Reading) error {
 	lines := byModel[reading.Model]
 	switch {
 	case len(models) == 0:
-		return errors.New("it holds no request that was answered")
-	case lines == nil:
+		return fmt.Errorf("it holds no request that was answered, and %d lines that aren't one JSON object", t.Recording.Torn)
+	case lines == nil || reading.Model == "" && len(models) > 1:
 		return fmt.Errorf("choose one of its models with --trace-model: %q", models)
 	}
 	// Lines are written as requests end.
