@@ -105,7 +105,7 @@ func (x *exchange) step(message *extproc.Request, err error) {
 	case x.phase == responseBody && (message.Part == extproc.ResponseBody || message.Part == extproc.ResponseTrailers):
 		x.takeResponseBody(message)
 	case x.upgrades && (message.Part == extproc.RequestBody || message.Part == extproc.RequestTrailers):
-		x.pass(message)
+		refusal = x.takeSession(message)
 	default:
 		refusal = x.server.errProtocol("a message came out of order: request_header_mode and response_header_mode must be SEND")
 	}

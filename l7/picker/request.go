@@ -63,6 +63,9 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 		return nil
 	case denied != nil:
 		return denied
+	case x.head.Header.Get("upgrade") != nil && !x.access.Route.Is(openai.WebSocket):
+		// The gateway would pass on whatever follows as it comes, and the engine would take it for further requests.
+		return openai.Errorf(http.StatusBadRequest, "invalid_http", "%.200s takes no Upgrade header", x.head.Path)
 	case x.access.Route.Is(openai.Local):
 		body, err := x.server.opts.Router.List(x.ctx, &x.access, &x.head)
 		if err == nil {
@@ -141,6 +144,15 @@ func (x *exchange) takeRequestBody(message *extproc.Request) *openai.Error {
 	if message.End || message.Part == extproc.RequestTrailers {
 		return x.pick(message.Part)
 	}
+	return nil
+}
+
+// takeSession passes on what a WebSocket's client sends. Unless the engine has switched protocols, it would read that as a request.
+func (x *exchange) takeSession(message *extproc.Request) *openai.Error {
+	if !x.tunnel && len(message.Body) > 0 {
+		return openai.Errorf(http.StatusBadRequest, "invalid_http", "data came before the WebSocket was open")
+	}
+	x.pass(message)
 	return nil
 }
 

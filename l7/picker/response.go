@@ -143,6 +143,7 @@ func (x *exchange) finishLease(outcome router.Outcome) {
 	if usage.CachedKnown || outcome.CachedOmitted && !x.lease.Outcome().CachedOmitted {
 		r.CachedTokens = usage.CachedTokens
 	}
+	r.OutputTokens = usage.OutputTokens
 }
 
 // observer is the stream.Observer of an exchange.
