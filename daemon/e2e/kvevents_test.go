@@ -25,7 +25,7 @@ type eventFleet struct {
 	engines []*engine.Server
 }
 
-func startEventFleet(t *testing.T, n int, opts engine.Options, replay string) eventFleet {
+func startEventFleet(t *testing.T, n int, opts engine.Options, replay string, settings ...string) eventFleet {
 	dir := t.TempDir()
 	if err := tokenizer.Write(dir); err != nil {
 		t.Fatal(err)
@@ -34,9 +34,11 @@ func startEventFleet(t *testing.T, n int, opts engine.Options, replay string) ev
 	if err != nil {
 		t.Fatal(err)
 	}
-	opts.Tokenize, opts.Events = demo.Tokenize(encoder), &publish.Options{Bind: "tcp://127.0.0.1:0", Replay: replay}
+	// A second rank needs the next port, which on 127.0.0.1 the outgoing connections of other tests are apt to hold.
+	own := ownAddress()
+	opts.Tokenize, opts.Events = demo.Tokenize(encoder), &publish.Options{Bind: "tcp://" + own, Replay: strings.Replace(replay, "127.0.0.1:0", own, 1)}
 	opts.TokenizeAPI = demo.TokenizeAPI(encoder)
-	f, yaml := eventFleet{t: t}, "tokenizer: {budget: 20s}\nendpoints:\n"
+	f, yaml := eventFleet{t: t}, strings.Join(settings, "")+"tokenizer: {budget: 20s}\nendpoints:\n"
 	f.engines, _ = startFleet(t, n, opts)
 	for _, s := range f.engines {
 		events := "connect: " + s.Publisher(0).Bind
