@@ -1,4 +1,10 @@
 # Envoy in front of the engines, with warmpath as its endpoint picker. See docs/gateway.md.
+overload_manager:
+  resource_monitors:
+    - name: envoy.resource_monitors.global_downstream_max_connections
+      typed_config:
+        "@type": type.googleapis.com/envoy.extensions.resource_monitors.downstream_connections.v3.DownstreamConnectionsConfig
+        max_active_downstream_connections: 100000
 static_resources:
   listeners:
     - name: clients
@@ -20,6 +26,20 @@ static_resources:
                     - name: engines
                       domains: ["*"]
                       routes:
+                        # When an engine closes a WebSocket, Envoy drops the frames that are still with the picker.
+                        - match: {prefix: /, headers: [{name: upgrade, present_match: true}]}
+                          route: {cluster: engines, timeout: 0s}
+                          typed_per_filter_config:
+                            envoy.filters.http.ext_proc:
+                              "@type": type.googleapis.com/envoy.extensions.filters.http.ext_proc.v3.ExtProcPerRoute
+                              overrides:
+                                processing_mode:
+                                  request_header_mode: SEND
+                                  request_body_mode: FULL_DUPLEX_STREAMED
+                                  request_trailer_mode: SEND
+                                  response_header_mode: SEND
+                                  response_body_mode: NONE
+                                  response_trailer_mode: SEND
                         - match: {prefix: /}
                           route: {cluster: engines, timeout: 0s}
                 http_filters:
