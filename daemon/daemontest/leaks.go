@@ -42,10 +42,10 @@ func (l *leakCheck) leave(t testing.TB) {
 
 var (
 	daemonFrame = regexp.MustCompile(`(?m)^(created by )?warmpath/(daemon|l7|scheduler|tokenpool|guards|assets|bpf)\b`)
-	testFrame   = regexp.MustCompile(`testing\.tRunner|_test\.go:|_testmain\.go:|warmpath/benchmarks/`)
+	testFrame   = regexp.MustCompile(`testing\.tRunner|_test\.go:|_testmain\.go:|warmpath/benchmarks/|/kubetest\.|/packaging/envoy\.`)
 )
 
-// daemonGoroutines returns the stacks that are in the daemon's code and belong to no test or engine.
+// daemonGoroutines returns the stacks that are in the daemon's code and belong to no test, engine or outside program.
 func daemonGoroutines() []string {
 	dump := make([]byte, 8<<20)
 	stacks := strings.Split(string(dump[:runtime.Stack(dump, true)]), "\n\n")

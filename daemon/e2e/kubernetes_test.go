@@ -19,19 +19,33 @@ func addressOf(e *engine.Server) (ip string, port int) {
 	return address.IP.String(), address.Port
 }
 
+// startCluster starts a simulated API server, or a real one under `make test-picker`.
+var startCluster = kubetest.Simulate
+
 func TestPodsAreReplacedUnderLoad(t *testing.T) {
 	t.Parallel()
+	replacePodsUnderLoad(t, "", func(*balancer) {})
+}
+
+func TestPickerFollowsPodsUnderLoad(t *testing.T) {
+	t.Parallel()
+	replacePodsUnderLoad(t, "listen: off\n"+picking, func(d *balancer) { behindGateway(t, d, false) })
+}
+
+// replacePodsUnderLoad calls connect after each start of the daemon.
+func replacePodsUnderLoad(t *testing.T, yaml string, connect func(*balancer)) {
 	old := startEngine(t, engine.Options{})
 	oldIP, port := addressOf(old)
 	next := startEngine(t, engine.Options{Listen: fmt.Sprint(strings.TrimSuffix(ownAddress(), "0"), port)})
 	nextIP, _ := addressOf(next)
-	cluster := kubetest.Simulate(t)
+	cluster := startCluster(t)
 	cluster.PutPool("chat", engineLabels, port)
 	cluster.PutPod(kubetest.Pod{Name: "old", IP: oldIP, Labels: engineLabels})
 	d := daemontest.Start(t, options{
-		YAML: fmt.Sprintf("discovery: {kubernetes: [{inference_pool: chat, kubeconfig: %q}]}", cluster.Kubeconfig), StateDir: t.TempDir(),
+		YAML: yaml + fmt.Sprintf("discovery: {kubernetes: [{inference_pool: chat, kubeconfig: %q}]}", cluster.Kubeconfig), StateDir: t.TempDir(),
 	})
 	d.WaitStates(map[string]string{old.URL: "healthy"})
+	connect(d)
 	finish := holdStream(t, d, old, "demo")
 	stop := keepBusy(t, d)
 
@@ -56,6 +70,7 @@ func TestPodsAreReplacedUnderLoad(t *testing.T) {
 
 	d.Restart()
 	d.WaitStates(map[string]string{next.URL: "healthy"})
+	connect(d)
 	wantFrom(t, mustChat(t, d, hello), next)
 	if s := d.Status().Discovery[0]; s.Kind != "kubernetes" || s.Endpoints != 1 || !strings.Contains(s.Error, "connection refused") {
 		t.Errorf("the source is %+v", s)

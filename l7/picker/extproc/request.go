@@ -1,7 +1,7 @@
 // Package extproc reads and writes the messages of Envoy's external processing protocol
 // (envoy.service.ext_proc.v3), as far as an endpoint picker needs them.
 //
-// It works on protobuf's wire format. Envoy's generated packages would add some 100,000 lines to the
+// It works on protobuf's wire format. Envoy's generated packages would add some 65,000 lines to the
 // build, and allocate for each header and each piece of a body. The tests hold this package to them.
 package extproc
 
