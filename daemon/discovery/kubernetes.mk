@@ -1,21 +1,17 @@
-# Kubernetes discovery and the manifests, against a real kube-apiserver and etcd from conda-forge.
+# A real kube-apiserver and etcd from conda-forge, for `make test-picker`.
 
 KUBERNETES_VERSION := 1.34.3
 INFERENCE_EXTENSION := sigs.k8s.io/gateway-api-inference-extension@v1.6.2
 GATEWAY_API := sigs.k8s.io/gateway-api@v1.6.3
 
-# A test that calls kubetest.Start needs $(KUBERNETES)/ready, and $(KUBERNETES)/bin on its PATH.
+# A test that calls kubetest.Start needs the kubernetes target, and $(KUBERNETES)/bin on its PATH.
 KUBERNETES := $(CACHE)/kubernetes-$(KUBERNETES_VERSION)
 
 # $(call module_file,MODULE,FILE,DESTINATION) copies one file out of a Go module.
 module_file = (cd / && $(GO) mod download $(1)) && install -m 644 "$$($(GO) env GOMODCACHE)/$(1)/$(2)" $(3)
 
-.PHONY: test-picker test-kubernetes
-
-test-picker: test-kubernetes
-
-test-kubernetes: toolchain native $(KUBERNETES)/ready
-	PATH="$(KUBERNETES)/bin:$$PATH" $(GO) test -race -tags real -count 1 -run '^TestRealKubernetes' ./daemon/discovery
+.PHONY: kubernetes
+kubernetes: $(KUBERNETES)/ready
 
 $(KUBERNETES)/ready:
 	@$(call need,micromamba,install it from https://mamba.readthedocs.io)

@@ -46,7 +46,7 @@ func Definition(t *testing.T, plural string) string {
 	t.Helper()
 	program, err := exec.LookPath("kube-apiserver")
 	if err != nil {
-		t.Fatal("kube-apiserver is missing; `make test-kubernetes` installs it and puts it on PATH")
+		t.Fatal("kube-apiserver is missing; `make test-picker` installs it and puts it on PATH")
 	}
 	return filepath.Join(filepath.Dir(program), "..", plural+".yaml")
 }
