@@ -58,13 +58,26 @@ func (r *run) start(ctx context.Context, peer string, s site) (*process, error) 
 	if isOurs(peer) {
 		args = append(args, r.WarmpathArgs...)
 	}
+	p, err := r.launch(s, exec.Command(r.programs[peer], args...))
+	if err != nil {
+		return nil, err
+	}
+	if err := p.awaitReady(ctx); err != nil {
+		p.stop()
+		return nil, fmt.Errorf("%w; its log ends: %s", err, p.logTail())
+	}
+	return p, nil
+}
+
+// launch starts a command on the proxy's CPUs, with its log in the site's folder.
+func (r *run) launch(s site, command *exec.Cmd) (*process, error) {
 	log, err := os.Create(filepath.Join(s.dir, "log"))
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
 
-	p := &process{site: s, command: exec.Command(r.programs[peer], args...), exited: make(chan struct{})}
+	p := &process{site: s, command: command, exited: make(chan struct{})}
 	p.command.Stdout, p.command.Stderr = log, log
 	p.command.Env = append(os.Environ(), "STATE_DIRECTORY=", "HF_HUB_OFFLINE=1", "NO_PROXY=*", "no_proxy=*")
 	p.command.SysProcAttr = &syscall.SysProcAttr{Setpgid: true, Pdeathsig: syscall.SIGTERM}
@@ -75,10 +88,6 @@ func (r *run) start(ctx context.Context, peer string, s site) (*process, error) 
 		_ = p.command.Wait() // the log says more than the status
 		close(p.exited)
 	}()
-	if err := p.awaitReady(ctx); err != nil {
-		p.stop()
-		return nil, fmt.Errorf("%w; its log ends: %s", err, p.logTail())
-	}
 	return p, nil
 }
 

@@ -12,6 +12,7 @@ func commands() []command {
 
 		// The daemon among its peers.
 		{"compare", "Measure the cost of warmpath and other proxies under the same loads", runCompare},
+		{"gateway", "Measure warmpath and llm-d's endpoint picker behind the same Envoy", runGateway},
 		{"demo", "Serve simulated engines through the daemon, and show conversations finding their caches", runDemo},
 	}
 }

@@ -76,17 +76,9 @@ func runCompare(ctx context.Context, e *env, args []string) error {
 		}
 	}
 
-	if corpus := os.Getenv("WARMPATH_CORPUS"); *trace == "" && corpus != "" {
-		*trace = filepath.Join(corpus, "traces", "mooncake-conversation.jsonl")
-	}
-	if *trace != "" {
-		var err error
-		if opts.Trace, err = replay.Load(*trace); err != nil {
-			return err
-		}
-		if *requests > 0 {
-			opts.Trace = opts.Trace.Head(*requests)
-		}
+	var err error
+	if opts.Trace, err = conversationTrace(*trace, *requests); err != nil {
+		return err
 	}
 
 	report, err := compare.Run(ctx, opts)
