@@ -8,14 +8,12 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
 	"testing"
 	"time"
-
-	"warmpath/assets"
-	"warmpath/tokenpool/slicer"
 )
 
 func goOutput(args ...string) string {
@@ -86,49 +84,83 @@ func mustBeExact(b *testing.B, pool *Pool, body []byte, result *Result) {
 	}
 }
 
-// BenchmarkLongConversation compares, for 100,000 tokens in 101 messages: the library alone on
-// the rendered prompt; body to ids with nothing cached; and the next turn, with 200 new tokens.
-func BenchmarkLongConversation(b *testing.B) {
-	const conversationBytes, turnBytes, turns = 345_000, 700, 10
-	dir := llamaFolder(b)
-	pool := start(b, Options{Threads: 1}, one(dir))
-	reference := must(NewEncoder(must(assets.At(dir).Load(assets.Pin{})), Model{}))
-	defer reference.Close()
-	var bare, cold, next stopwatch
-	var result Result
-	runs, tokens := 0, 0
-	for ; b.Loop(); runs++ {
-		pool.table.Load().entries["m"].encoder.slicer = must(slicer.New(reference.tokenizer, slicer.NewCache(defaultCacheBytes)))
-		text := sourceCode()[runs%20*1_500_000:]
-		messages := messagesOf(text[:conversationBytes], 101)
-		body := chat(messages...)
-		prompt := must(reference.Render(Chat, body))[0]
-		var nextTurns [][]byte
-		for turn := range turns {
-			messages = append(messages, messagesOf(text[conversationBytes+turn*turnBytes:][:turnBytes], 2)...)
-			nextTurns = append(nextTurns, chat(messages...))
-		}
-		runtime.GC() // so that the garbage of this preparation isn't charged to what follows
-		bare.time(func() { reference.tokenizer.Library().EncodeWithOptions(prompt, false) })
-		cold.time(func() { mustBeExact(b, pool, body, &result) })
-		tokens += result.Count
-		for _, body := range nextTurns {
-			next.time(func() { mustBeExact(b, pool, body, &result) })
+// sourceProse is the comments of sourceCode, joined into paragraphs: English with a wide vocabulary.
+var sourceProse = sync.OnceValue(func() string {
+	var text strings.Builder
+	for line := range strings.Lines(sourceCode()) {
+		if comment, ok := strings.CutPrefix(strings.TrimSpace(line), "// "); ok && !strings.Contains(comment, "  ") {
+			text.WriteString(comment)
+			text.WriteString(map[bool]string{true: "\n\n", false: " "}[strings.HasSuffix(comment, ".")])
 		}
 	}
-	bare.report(b, "library", runs)
-	cold.report(b, "cold", runs)
-	next.report(b, "next", runs*turns)
-	b.ReportMetric(float64(cold.cpu)/float64(bare.cpu), "cold/library")
-	b.ReportMetric(float64(cold.cpu)/float64(next.cpu)*turns, "cold/next")
-	b.ReportMetric(float64(tokens/runs), "tokens")
-	b.ReportMetric(0, "ns/op")
+	return text.String()
+})
+
+// benchFolder is Llama 3's, unless WARMPATH_MODEL names another.
+func benchFolder(b *testing.B) string {
+	if dir := os.Getenv("WARMPATH_MODEL"); dir != "" {
+		return dir
+	}
+	return llamaFolder(b)
+}
+
+// BenchmarkLongConversation compares, for about 100,000 tokens in 101 messages: the library alone
+// on the rendered prompt; body to ids for text that was never seen; and the next turn, with 200 new
+// tokens. It fails unless every request is exact within the default budget.
+func BenchmarkLongConversation(b *testing.B) {
+	const turnBytes, turns = 700, 10
+	config := one(benchFolder(b))
+	config.Budget = DefaultBudget
+	pool := start(b, Options{Threads: 1, Nice: defaultNice, RetryInterval: defaultRetry}, config)
+	reference := must(OpenEncoder(config.Models[0]))
+	defer reference.Close()
+	for _, test := range []struct {
+		name, text string
+		bytes      int
+	}{{"prose", sourceProse(), 440_000}, {"code", sourceCode(), 345_000}} {
+		b.Run(test.name, func(b *testing.B) {
+			var bare, cold, next stopwatch
+			var result Result
+			runs, tokens := 0, 0
+			for text := test.text; b.Loop(); runs++ {
+				if len(text) < test.bytes+turns*turnBytes {
+					b.Fatalf("there is new text for %d runs: use -benchtime %[1]dx", runs)
+				}
+				messages := messagesOf(text[:test.bytes], 101)
+				text = text[test.bytes:]
+				body := chat(messages...)
+				prompt := must(reference.Render(Chat, body))[0]
+				var nextTurns [][]byte
+				for range turns {
+					messages, text = append(messages, messagesOf(text[:turnBytes], 2)...), text[turnBytes:]
+					nextTurns = append(nextTurns, chat(messages...))
+				}
+				runtime.GC() // so that the garbage of this preparation isn't charged to what follows
+				var want []uint32
+				bare.time(func() { want = reference.tokenizer.Library().EncodeWithOptions(prompt, false).IDs })
+				cold.time(func() { mustBeExact(b, pool, body, &result) })
+				if !slices.Equal(result.IDs, want) {
+					b.Fatal("the ids are not the library's")
+				}
+				tokens += result.Count
+				for _, body := range nextTurns {
+					next.time(func() { mustBeExact(b, pool, body, &result) })
+				}
+			}
+			bare.report(b, "library", runs)
+			cold.report(b, "cold", runs)
+			next.report(b, "next", runs*turns)
+			b.ReportMetric(float64(cold.cpu)/float64(bare.cpu), "cold/library")
+			b.ReportMetric(float64(tokens/runs), "tokens")
+			b.ReportMetric(0, "ns/op")
+		})
+	}
 }
 
 // BenchmarkWarm is the cost from body to ids when all the text has been seen, in 21 messages.
 // Code has an escape every dozen bytes, which makes its JSON slower to read than prose's.
 func BenchmarkWarm(b *testing.B) {
-	pool := start(b, Options{Threads: 1}, one(llamaFolder(b)))
+	pool := start(b, Options{Threads: 1}, one(benchFolder(b)))
 	plain := strings.NewReplacer("\t", "", `"`, "", "\n\n", "\n", "\n", " ").Replace(prose(1, 110_000))
 	for name, text := range map[string]string{"prose": plain, "code": sourceCode()[1<<20:]} {
 		for _, size := range []int{2_000, 100_000} {

@@ -40,7 +40,8 @@ type Options struct {
 	CacheBytes int
 	// RemoteCalls bounds the concurrent calls to engines' /tokenize.
 	RemoteCalls int
-	// RetryInterval is how often a tokenizer that failed to load is looked at again.
+	// RetryInterval is how often a tokenizer that failed to load is looked at again, and how often
+	// the library checks a few of the fast encoder's slices.
 	RetryInterval time.Duration
 }
 
@@ -50,6 +51,8 @@ type Config struct {
 	Budget time.Duration
 	// QueueBytes bounds the requests that wait or are being finished in idle time.
 	QueueBytes int
+	// LibraryOnly does without the fast encoder.
+	LibraryOnly bool
 	// Roots hold assets. A sealed one serves the models that its manifest lists.
 	Roots []string
 	// Models take precedence over what the roots offer.

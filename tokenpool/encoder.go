@@ -24,8 +24,8 @@ const (
 	Responses
 )
 
-// Encoder turns requests into token ids for one model, on the caller's goroutine and without a
-// budget. It is safe for concurrent use. Traffic goes through a Pool instead.
+// Encoder turns requests into token ids for one model, on the caller's goroutine, without a
+// budget and with the library alone. It is safe for concurrent use. Traffic goes through a Pool instead.
 type Encoder struct {
 	tokenizer *native.Tokenizer
 	renderer  *native.Renderer
@@ -33,8 +33,9 @@ type Encoder struct {
 	// before and after are the special tokens that the tokenizer can put around a text.
 	before, after []uint32
 	hasTemplate   bool
-	// pace is the pool's record of the budgets that this encoder has missed.
-	pace pace
+	// pace and acceleration are a pool's.
+	pace         pace
+	acceleration acceleration
 
 	// users counts the owner and each retain. Close frees the native memory when it reaches zero.
 	users atomic.Int64
@@ -103,6 +104,7 @@ func newEncoder(asset *assets.Asset, options native.RendererOptions, cache *slic
 	}
 	e := &Encoder{tokenizer: tokenizer, renderer: renderer, hasTemplate: options.Template != "" || options.Format != ""}
 	e.users.Store(1)
+	e.acceleration.set(FastLoading, "")
 	if e.slicer, err = slicer.New(tokenizer, cache); err == nil {
 		err = e.findSpecialTokens()
 	}
@@ -150,6 +152,9 @@ var errClosed = errors.New("the encoder is closed")
 // Close frees the encoder, once the calls in progress have returned. Later ones fail.
 func (e *Encoder) Close() {
 	if e.users.Add(-1) == 0 {
+		if e.slicer != nil {
+			e.slicer.Decelerate()
+		}
 		e.renderer.Close()
 		e.tokenizer.Close()
 	}
@@ -218,7 +223,7 @@ func (e *Encoder) EncodeBatch(kind Kind, body []byte) (batch [][]uint32, media i
 		if !ok {
 			break
 		}
-		if err := run.encode(nil, slice); err != nil {
+		if _, err := run.encode(nil, slice); err != nil {
 			return nil, 0, err
 		}
 	}

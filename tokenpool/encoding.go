@@ -15,6 +15,9 @@ type encoding struct {
 
 	ids  []uint32 // of all the batch's prompts, one after another
 	ends []int    // where each finished prompt ends in ids
+	// With countOnly, slices' ids are counted in uncopied instead, unless truncation needs them.
+	countOnly bool
+	uncopied  int
 	// offset is how much of prompt.Text is done. started tells whether the current prompt has
 	// its opening special tokens.
 	offset  int
@@ -64,7 +67,7 @@ func (e *encoding) nextUncached() (slicer.Slice, bool) {
 			if !slice.Cached {
 				return slice, true
 			}
-			e.take(slice, slice.IDs)
+			e.take(slice)
 		}
 		if e.prompt.AddSpecialTokens {
 			e.ids = append(e.ids, e.encoder.after...)
@@ -74,18 +77,23 @@ func (e *encoding) nextUncached() (slicer.Slice, bool) {
 	return slicer.Slice{}, false
 }
 
-// encode runs the tokenizer on the slice that nextUncached returned.
-func (e *encoding) encode(on *native.Thread, slice slicer.Slice) error {
+// encode runs an encoder on the slice that nextUncached returned, and perhaps on more.
+// It reports whether that was the fast one.
+func (e *encoding) encode(on *native.Thread, first slicer.Slice) (fast bool, err error) {
 	text, _ := e.stretch()
-	ids, err := e.encoder.slicer.Encode(on, text, slice)
-	if err == nil {
-		e.take(slice, ids)
+	encoded, fast, err := e.encoder.slicer.Encode(on, text, first)
+	for _, slice := range encoded {
+		e.take(slice)
 	}
-	return err
+	return fast, err
 }
 
-func (e *encoding) take(slice slicer.Slice, ids []uint32) {
-	e.ids = append(e.ids, ids...)
+func (e *encoding) take(slice slicer.Slice) {
+	if e.countOnly && e.prompt.KeepTokens < 0 {
+		e.uncopied += len(slice.IDs)
+	} else {
+		e.ids = append(e.ids, slice.IDs...)
+	}
 	e.offset += slice.End - slice.Start
 	if e.offset < e.prompt.ExactBytes {
 		e.beforeMedia = len(e.ids)
@@ -123,7 +131,7 @@ type progress struct {
 }
 
 func (e *encoding) progress() progress {
-	p := progress{tokens: len(e.ids), doneBytes: e.offset, restBytes: len(e.prompt.Text) - e.offset}
+	p := progress{tokens: len(e.ids) + e.uncopied, doneBytes: e.offset, restBytes: len(e.prompt.Text) - e.offset}
 	switch {
 	case e.prompt.Media > 0 && e.prompt.KeepTokens >= 0:
 	case e.prompt.Media > 0:

@@ -62,7 +62,7 @@ func newJob(pool *Pool) *job {
 func (j *job) start(entry *entry, request Request, late *Late, budget time.Duration) {
 	j.due, j.streak = time.Now().Add(budget), entry.encoder.pace.of(len(request.Body))
 	j.late, j.tally = late, entry.tally
-	j.encoding = encoding{encoder: entry.encoder, ids: j.ids[:0], ends: j.ends[:0]}
+	j.encoding = encoding{encoder: entry.encoder, countOnly: late != nil, ids: j.ids[:0], ends: j.ends[:0]}
 	j.kind, j.body = request.Kind, append(j.body[:0], request.Body...)
 	j.steps, j.result, j.hasResult = 0, progress{}, false
 	j.published.Store(nil)
@@ -162,7 +162,7 @@ const (
 	continueSlowly
 )
 
-// step takes all that it can from the cache, and encodes one slice at most.
+// step takes all that it can from the cache, and calls an encoder once at most.
 func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 	j.steps++
 	if j.prompt == nil {
@@ -179,8 +179,10 @@ func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 		}
 		return finished
 	}
-	soFar := j.progress()
-	j.published.Store(&soFar)
+	if j.late == nil {
+		soFar := j.progress()
+		j.published.Store(&soFar)
+	}
 	switch size := slice.End - slice.Start; {
 	case size > maxSliceBytes:
 		j.outcome = OutcomeTooLarge
@@ -188,10 +190,13 @@ func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 	case size > quickSliceBytes && !onSlowLane:
 		return continueSlowly
 	}
-	if err := j.encode(on, slice); err != nil {
+	before := j.offset
+	fast, err := j.encode(on, slice)
+	if err != nil {
 		j.outcome = OutcomeTokenizerError
 		return finished
 	}
+	j.pool.fast.encoded(j.offset-before, fast)
 	return continueQuickly
 }
 

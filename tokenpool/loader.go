@@ -73,7 +73,8 @@ func (p *Pool) Configure(ctx context.Context, config Config) error {
 	return nil
 }
 
-// Wait returns when the latest Configure has been applied or given up. It needs Run.
+// Wait returns when the latest Configure has been applied, with its fast encoders, or given up.
+// It needs Run.
 func (p *Pool) Wait(ctx context.Context) error {
 	for waited := (*reload)(nil); ; {
 		latest := p.latestReload()
@@ -95,7 +96,7 @@ func (p *Pool) latestReload() *reload {
 	return p.loader.latest
 }
 
-// load applies reloads, retries failures and returns freed memory until ctx ends.
+// load applies reloads, retries failures, times the rechecks and returns freed memory until ctx ends.
 func (p *Pool) load(ctx context.Context) {
 	retry := time.NewTicker(p.options.RetryInterval)
 	defer retry.Stop()
@@ -108,12 +109,17 @@ func (p *Pool) load(ctx context.Context) {
 			r := p.latestReload()
 			stop := context.AfterFunc(ctx, r.cancel)
 			p.rebuild(r.ctx, r.config, true)
+			p.accelerate(r.ctx)
 			stop()
 			native.ReturnMemory()
 			r.finish()
 		case <-retry.C:
 			if p.latestReload() != nil {
 				p.rebuild(ctx, p.table.Load().config, false)
+				p.accelerate(ctx)
+			}
+			if p.recheckDue() {
+				p.queue.askRecheck()
 			}
 			if reclaim.due(p.queue.takePeak(), native.ClosedTokenizers()) {
 				native.ReturnMemory()

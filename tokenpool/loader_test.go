@@ -104,11 +104,11 @@ func TestRootsServeTheModelsThatTheirManifestsList(t *testing.T) {
 	f("absent", "missing", "no manifest", "true true")
 	f("pinned", "invalid", "the fingerprint is "+first.Fingerprint, "false false")
 	f("old", "invalid", `the revision is "1"`, "true true")
-	if got := statusOf(pool, "x"); got.Fingerprint != first.Fingerprint || got.Revision != "1" || len(got.Cuts) != 4 {
+	if got := statusOf(pool, "x"); got.Fingerprint != first.Fingerprint || got.Revision != "1" || len(got.Cuts) != 3 {
 		t.Errorf("x is %+v", got)
 	}
-	if got := native.OpenHandles() - handles; got != 2 {
-		t.Errorf("models with the same files hold %d handles, want one tokenizer and one renderer", got)
+	if got := native.OpenHandles() - handles; got != 3 {
+		t.Errorf("models with the same files hold %d handles, want one tokenizer, one fast encoder and one renderer", got)
 	}
 	seal(t, filepath.Join(root, "new"), assets.Manifest{ID: "absent", Capabilities: chatOnly})
 	eventually(t, "the new asset is found", func() bool { return statusOf(pool, "absent").State == "available" })

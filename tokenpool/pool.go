@@ -33,6 +33,7 @@ type Pool struct {
 	cache   *slicer.Cache
 	queue   *queue
 	jobs    sync.Pool
+	newFast func(*native.Tokenizer) (slicer.FastEncoder, error)
 	// remoteSlots holds a value for each call to an engine that is under way.
 	remoteSlots chan struct{}
 	remotePaces [remotePaces]pace
@@ -47,6 +48,7 @@ type Pool struct {
 
 	outcomes [outcomeCount]*metrics.Counter
 	waits    *metrics.PrometheusHistogram
+	fast     fastMetrics
 }
 
 // New returns a pool with no models. Nothing is loaded or tokenized until Run is called.
@@ -70,12 +72,14 @@ func New(options Options) (*Pool, error) {
 		options:     options,
 		cache:       slicer.NewCache(cmp.Or(options.CacheBytes, defaultCacheBytes)),
 		queue:       newQueue(),
+		newFast:     newFast,
 		remoteSlots: make(chan struct{}, cmp.Or(options.RemoteCalls, defaultRemoteCalls)),
 		loader:      loader{wake: make(chan struct{}, 1)},
 	}
 	p.jobs.New = func() any { return newJob(p) }
 	p.table.Store(&table{config: Config{}.withDefaults()})
 	p.registerMetrics(options.Metrics)
+	p.registerFastMetrics(options.Metrics)
 	return p, nil
 }
 

@@ -23,6 +23,8 @@ type queue struct {
 type lane struct {
 	waiting []*job // oldest first
 	ready   sync.Cond
+	// recheck asks the worker to check the fast encoders when it has no job.
+	recheck bool
 }
 
 func newQueue() *queue {
@@ -91,17 +93,29 @@ func (q *queue) discharge(j *job) {
 	q.charge(j, 0)
 }
 
-// take waits for the lane's next job. It returns nil once the queue is closed.
-func (q *queue) take(from *lane) *job {
+// take waits for the lane's next job, or for a recheck. It returns neither once the queue is closed.
+func (q *queue) take(from *lane) (next *job, recheck bool) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for len(from.waiting) == 0 {
 		if q.closed {
-			return nil
+			return nil, false
+		}
+		if from.recheck {
+			from.recheck = false
+			return nil, true
 		}
 		from.ready.Wait()
 	}
-	return from.takeNext()
+	return from.takeNext(), false
+}
+
+// askRecheck leaves the recheck to the slow lane, which is nearly always idle.
+func (q *queue) askRecheck() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.slow.recheck = true
+	q.slow.ready.Signal()
 }
 
 // settle puts a job back after a step on the lane from, or ends it.
@@ -149,7 +163,7 @@ func (l *lane) push(j *job) {
 }
 
 // takeNext takes the most urgent job, and among those the one that has had the fewest steps, so
-// that a huge prompt delays a small one by one slice at most. Idle work takes turns.
+// that a huge prompt delays a small one by one step at most. Idle work takes turns.
 func (l *lane) takeNext() *job {
 	now := time.Now()
 	best, most := 0, idleWork

@@ -229,6 +229,9 @@ type ModelStatus struct {
 	Asset       string `json:"asset,omitempty"`
 	Revision    string `json:"revision,omitempty"`
 	Fingerprint string `json:"fingerprint,omitempty"`
+	// FastEncoder is loading, on, off, unsupported or mismatch. The last two have a reason.
+	FastEncoder       string `json:"fast_encoder,omitempty"`
+	FastEncoderReason string `json:"fast_encoder_reason,omitempty"`
 	// Cuts names the kinds of place where long prompts are sliced.
 	Cuts     []string          `json:"cuts,omitempty"`
 	Outcomes map[string]uint64 `json:"outcomes,omitempty"`
@@ -252,6 +255,7 @@ func (e *entry) status() ModelStatus {
 		Model: e.model.Name, State: string(assets.StateOf(e.problem)), Required: e.model.Required, Path: e.folder.Path(),
 		Asset: e.id, Revision: e.revision, Fingerprint: e.fingerprint, Outcomes: e.tally.counts(),
 	}
+	status.FastEncoder, status.FastEncoderReason = e.fastState()
 	if e.problem != nil {
 		status.Reason = e.problem.Error()
 	} else if e.onTrial() {

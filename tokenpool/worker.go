@@ -22,8 +22,15 @@ func (p *Pool) work(from *lane, thread *native.Thread) {
 	if err := errors.Join(pin(thread, p.options.CPUs), lowerPriority(thread, p.options.Nice)); err != nil {
 		p.options.Logger.Warn("a tokenizer thread keeps the process's CPUs or priority", "error", err)
 	}
-	for job := p.queue.take(from); job != nil; job = p.queue.take(from) {
-		p.queue.settle(job, from, job.step(thread, from == &p.queue.slow))
+	for {
+		switch job, recheck := p.queue.take(from); {
+		case job != nil:
+			p.queue.settle(job, from, job.step(thread, from == &p.queue.slow))
+		case recheck:
+			p.recheck(thread)
+		default:
+			return
+		}
 	}
 }
 

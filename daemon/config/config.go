@@ -106,6 +106,7 @@ type Tokenizer struct {
 	Nice        int           `yaml:"nice"`
 	CacheBytes  int           `yaml:"cache_bytes"`
 	RemoteCalls int           `yaml:"remote_calls"`
+	Accelerate  *bool         `yaml:"accelerate"`
 }
 
 // Alias maps the models behind another name to their weights.

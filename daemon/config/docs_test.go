@@ -75,6 +75,7 @@ func effective(c *Config) []any {
 	c.Scheduler.MaxHold = cmp.Or(c.Scheduler.MaxHold, scheduler.DefaultMaxHold)
 	c.Queue.Size, c.Queue.Timeout = cmp.Or(c.Queue.Size, scheduler.DefaultQueueSize), cmp.Or(c.Queue.Timeout, scheduler.DefaultQueueTimeout)
 	c.Tokenizer.Budget = cmp.Or(c.Tokenizer.Budget, tokenpool.DefaultBudget)
+	c.Tokenizer.Accelerate = new(!c.TokenPoolConfig().LibraryOnly)
 	c.Tokenizer.QueueBytes = cmp.Or(c.Tokenizer.QueueBytes, tokenpool.DefaultQueueBytes)
 	c.Probes.IdleMetricsInterval = 0 // It follows a metrics_interval that is written, even as the default.
 	return []any{c, settings, limits}

@@ -28,6 +28,7 @@ func (c *Config) TokenPoolOptions(logger *slog.Logger, set *metrics.Set) tokenpo
 // TokenPoolConfig is the part that a reload can change.
 func (c *Config) TokenPoolConfig() tokenpool.Config {
 	pool := tokenpool.Config{Budget: c.Tokenizer.Budget, QueueBytes: c.Tokenizer.QueueBytes}
+	pool.LibraryOnly = c.Tokenizer.Accelerate != nil && !*c.Tokenizer.Accelerate
 	for _, root := range c.Tokenizer.AssetRoots {
 		pool.Roots = append(pool.Roots, string(root))
 	}

@@ -75,6 +75,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.endpoint }} tokenizes differently. warmpath check shows the first differing token."
+      - alert: WarmpathFastEncoderMismatch
+        expr: warmpath_fast_encoders{state="mismatch"} > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A fast encoder on {{ $labels.instance }} gave wrong ids and was turned off. warmpath status names the model."
       - alert: WarmpathReloadRefused
         expr: warmpath_config_last_reload_successful < 1
         for: 5m

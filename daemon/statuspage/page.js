@@ -54,6 +54,7 @@ function fill(id, items, columns, whenEmpty) {
 const tones = new Map([
   ["healthy", "good"], ["available", "good"], ["draining", "wary"], ["drained", "wary"],
   ["loading", "wary"], ["unhealthy", "bad"], ["missing", "bad"], ["invalid", "bad"],
+  ["on", "good"], ["mismatch", "bad"],
 ]);
 
 function showSummary(status, endpoints) {
@@ -108,6 +109,7 @@ function showTokenizers(status, endpoints) {
   fill("tokenizers", status.tokenizers ?? [], [
     ["Model", (t) => [t.model, note(t.revision)]],
     ["State", (t) => [state(t.state, tones.get(t.state)), note(t.reason)]],
+    ["Fast encoder", (t) => [t.fast_encoder ? state(t.fast_encoder, tones.get(t.fast_encoder)) : absent, note(t.fast_encoder_reason)]],
     ["Engines agreeing", agreement],
     ["Requests", (t) => outcomes(t).join(", ") || absent],
   ], "None configured. Requests are matched by their text.");

@@ -12,7 +12,8 @@ sources=$(find Cargo.toml Cargo.lock binding src -type f | LC_ALL=C sort)
 
 "$GO" mod download github.com/daulet/tokenizers
 WARMPATH_BINDING_SOURCE=$("$GO" list -m -f '{{.Dir}}' github.com/daulet/tokenizers)/src/lib.rs
-export WARMPATH_BINDING_SOURCE
+# A system's own PCRE2 would have to be linked too, and installed wherever the program runs.
+export WARMPATH_BINDING_SOURCE PCRE2_SYS_STATIC=1
 
 # Cargo judges freshness by path and modification time, which differ between checkouts.
 # It therefore builds from one copy, in which only the files that differ are replaced.

@@ -1,7 +1,7 @@
 // Package native wraps the Rust library that encodes text and renders chat templates.
 //
 // Calls can't be cancelled. They may run concurrently, but the caller must let them all
-// return before it closes a Tokenizer or a Renderer.
+// return before it closes a Tokenizer, a Fast or a Renderer.
 package native
 
 /*
@@ -45,10 +45,10 @@ var handles atomic.Int64
 // OpenHandles returns how many tokenizers, renderers, prompts and threads hold native memory.
 func OpenHandles() int { return int(handles.Load()) }
 
-// closedTokenizers is written by Tokenizer.Close.
+// closedTokenizers is written by the Close of a Tokenizer and of a Fast.
 var closedTokenizers atomic.Int64
 
-// ClosedTokenizers returns how many tokenizers have been freed so far.
+// ClosedTokenizers returns how many tokenizers and fast encoders have been freed so far.
 func ClosedTokenizers() int { return int(closedTokenizers.Load()) }
 
 // ReturnMemory gives freed native memory back to the system. Loading a tokenizer frees several

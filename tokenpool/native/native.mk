@@ -6,7 +6,7 @@ NATIVE_BUILD = GO='$(GO)' CARGO='$(CARGO)' CACHE='$(CACHE)' sh tokenpool/native/
 .PHONY: rust-toolchain lint-rust
 
 rust-toolchain: toolchain
-	@$(call need,$(CARGO),install Rust 1.85 or later from https://rustup.rs)
+	@$(call need,$(CARGO),install Rust 1.88 or later from https://rustup.rs)
 	@$(call need,flock,install util-linux)
 
 native: rust-toolchain

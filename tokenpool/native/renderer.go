@@ -58,7 +58,7 @@ func (r *Renderer) Render(on *Thread, body []byte) (*Prompt, error) {
 
 // RenderAs is Render for a body in any of the APIs.
 func (r *Renderer) RenderAs(on *Thread, api API, body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_render_chat(on.handle(), r.reply.renderer, C.uint8_t(api), data(body), size(body)))
+	return newPrompt(on.wait(C.warmpath_render_chat(on.handle(), r.reply.renderer, C.uint8_t(api), lend(on, body), size(body))))
 }
 
 // Close frees the renderer. Call it once.
@@ -69,7 +69,7 @@ func (r *Renderer) Close() {
 
 // ReadCompletion reads the body of a completion request. The caller closes the prompt.
 func (r *Renderer) ReadCompletion(on *Thread, body []byte) (*Prompt, error) {
-	return newPrompt(C.warmpath_read_completion(on.handle(), r.reply.renderer, data(body), size(body)))
+	return newPrompt(on.wait(C.warmpath_read_completion(on.handle(), r.reply.renderer, lend(on, body), size(body))))
 }
 
 // Side is the part of a prompt that truncation keeps.

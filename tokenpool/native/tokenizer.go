@@ -107,29 +107,28 @@ func (t *Tokenizer) Library() *tokenizers.Tokenizer { return t.library }
 
 // Encode returns the ids of text. Bytes that aren't UTF-8 count as U+FFFD.
 func (t *Tokenizer) Encode(on *Thread, text []byte, addSpecialTokens bool) ([]uint32, error) {
-	reply := C.warmpath_encode(on.handle(), t.handle(), data(text), size(text), C.bool(addSpecialTokens))
-	if err := check(&reply); err != nil {
+	each, err := encodeEach(on, t.handle(), nil, [][]byte{text}, addSpecialTokens)
+	if err != nil {
 		return nil, err
 	}
-	ids := slices.Clone(replyIDs(&reply))
-	C.warmpath_free(reply)
-	return ids, nil
+	return each[0], nil
 }
 
-// EncodeEach encodes each text by itself and without special tokens, in one visit to the thread.
-func (t *Tokenizer) EncodeEach(on *Thread, texts [][]byte) ([][]uint32, error) {
+// encodeEach encodes each text by itself, in one visit to the thread.
+func encodeEach(on *Thread, library, fast unsafe.Pointer, texts [][]byte, addSpecialTokens bool) ([][]uint32, error) {
 	joined, lengths := slices.Concat(texts...), make([]C.size_t, len(texts))
 	for i, text := range texts {
 		lengths[i] = size(text)
 	}
-	reply := C.warmpath_encode_each(on.handle(), t.handle(), data(joined), size(joined), unsafe.SliceData(lengths), C.size_t(len(lengths)))
+	reply := on.wait(C.warmpath_encode(on.handle(), library, fast, lend(on, joined), size(joined),
+		lend(on, lengths), C.size_t(len(lengths)), C.bool(addSpecialTokens)))
 	if err := check(&reply); err != nil {
 		return nil, err
 	}
 	defer C.warmpath_free(reply)
-	ids, each, start := slices.Clone(replyIDs(&reply)), make([][]uint32, len(texts)), C.size_t(0)
+	each, start := make([][]uint32, reply.ends.len), C.size_t(0)
 	for i, end := range unsafe.Slice(reply.ends.data, reply.ends.len) {
-		each[i], start = ids[start:end:end], end
+		each[i], start = slices.Clone(replyIDs(&reply)[start:end]), end
 	}
 	return each, nil
 }

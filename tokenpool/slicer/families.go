@@ -15,7 +15,7 @@ var knownBranches = []string{
 	`[^\r\n\p{L}\p{N}]?\p{L}+`, `[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+`, ` ?\p{L}+`,
 	`\p{N}`, `\p{N}+`, ` ?\p{N}+`, `\p{N}{1,3}`,
 	` ?[^\s\p{L}\p{N}]+`, ` ?[^\s\p{L}\p{N}]+[\r\n]*`, ` ?[^\s\p{L}\p{N}]+[\r\n/]*`, ` ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*`,
-	lineBranch, `\s*[\r\n]`, `\s+(?!\S)`, `\s+`,
+	`\s*[\r\n]+`, `\s*[\r\n]`, `\s+(?!\S)`, `\s+`,
 
 	`[一-龥぀-ゟ゠-ヿ]+`, `[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+`, ` ?[\p{P}\p{S}]+[\r\n]*`,
 	`[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_` + "`" + `{|}~][A-Za-z]+`,
@@ -24,10 +24,6 @@ var knownBranches = []string{
 	`[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+`,
 	`[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*`,
 }
-
-// lineBranch ends a word with its newlines. Without it, as in GPT-2, how a run of blank lines
-// is split depends on what follows.
-const lineBranch = `\s*[\r\n]+`
 
 // flatten lists the stages of a normalizer or pre-tokenizer in order.
 func flatten(stage *native.Stage) []*native.Stage {
@@ -63,7 +59,7 @@ func byteLevelRules(normalizers, preTokenizers []*native.Stage) rule {
 		case stage.Type == "Digits":
 		case stage.Type == "ByteLevel" && !stage.AddPrefixSpace:
 			if stage.UseRegex {
-				rules = afterWord | beforeMark
+				rules = textRules
 			}
 		case stage.Type == "Split":
 			branches := branches(stage.Pattern.Regex)
@@ -71,9 +67,6 @@ func byteLevelRules(normalizers, preTokenizers []*native.Stage) rule {
 				return 0
 			}
 			if slices.Contains(branches, `\s+`) {
-				rules = afterWord | beforeMark
-			}
-			if slices.Contains(branches, lineBranch) {
 				rules = textRules
 			}
 		default:

@@ -15,14 +15,13 @@ type rule uint8
 
 const (
 	beforeAddedToken rule = 1 << iota
-	atLineStart           // after a newline, before a letter
 	afterWord             // after a letter or digit, before a space and a letter
 	beforeMark            // after a letter or digit, before punctuation
 
-	textRules = atLineStart | afterWord | beforeMark
+	textRules = afterWord | beforeMark
 )
 
-var ruleNames = [...]string{"added-token", "line", "word", "punctuation"}
+var ruleNames = [...]string{"added-token", "word", "punctuation"}
 
 func (r rule) names() []string {
 	var names []string
@@ -51,6 +50,9 @@ type cuts struct {
 	// added holds the added tokens that may be cut before; lengths has theirs, by first byte.
 	added   map[string]bool
 	lengths [256][]int
+	// firstBytes and firstPairs are how they begin.
+	firstBytes []byte
+	firstPairs pairSet
 }
 
 func newCuts(pipeline *native.Pipeline) *cuts {
@@ -99,6 +101,14 @@ func (c *cuts) readAddedTokens(tokens []native.AddedToken) {
 		}
 	}
 	for text := range c.added {
+		if c.lengths[text[0]] == nil {
+			c.firstBytes = append(c.firstBytes, text[0])
+		}
+		for second := range 256 {
+			if len(text) == 1 || text[1] == byte(second) {
+				c.firstPairs.add(text[0], byte(second))
+			}
+		}
 		if lengths := &c.lengths[text[0]]; !slices.Contains(*lengths, len(text)) {
 			*lengths = append(*lengths, len(text))
 		}
@@ -121,10 +131,6 @@ func (c *cuts) enableSentencePiece(pipeline *native.Pipeline, stages []*native.S
 			}
 		}
 	}
-	// A token that swallows the newline after it makes the next line the start of an input.
-	if c.needsAnchor && slices.ContainsFunc(pipeline.AddedTokens, func(t native.AddedToken) bool { return t.RStrip }) {
-		c.rules &^= atLineStart
-	}
 }
 
 // at returns the enabled rule that allows a cut before text[i], or zero. 0 < i < len(text).
@@ -135,10 +141,6 @@ func (c *cuts) at(text []byte, i int) rule {
 	}
 	var found rule
 	switch {
-	case before == '\n':
-		if startsWithLetter(text[i:]) {
-			found = atLineStart
-		}
 	case after == ' ':
 		if endsWord(text[:i]) && startsWithLetter(text[i+1:]) {
 			found = afterWord
@@ -160,7 +162,26 @@ func (c *cuts) at(text []byte, i int) rule {
 	return found & c.rules
 }
 
+// firstAddedToken returns the first cut before an added token from start on, or else limit. 0 < start.
+func (c *cuts) firstAddedToken(text []byte, start, limit int) int {
+	for _, first := range c.firstBytes {
+		for i := start; i < limit; i++ {
+			skipped := bytes.IndexByte(text[i:limit], first)
+			if skipped < 0 {
+				break
+			}
+			if i += skipped; c.at(text, i) == beforeAddedToken {
+				limit = i
+			}
+		}
+	}
+	return limit
+}
+
 func (c *cuts) startsWithAddedToken(text []byte) bool {
+	if len(text) > 1 && !c.firstPairs.has(text[0], text[1]) {
+		return false
+	}
 	for _, length := range c.lengths[text[0]] {
 		if length <= len(text) && c.added[string(text[:length])] {
 			return true
@@ -191,5 +212,3 @@ func (c *cuts) isAnchored(text []byte, i int) bool {
 
 // anchor takes the mark that a SentencePiece tokenizer puts at the start of its input.
 const anchor = "\n"
-
-func withAnchor(text []byte) []byte { return bytes.Join([][]byte{[]byte(anchor), text}, nil) }

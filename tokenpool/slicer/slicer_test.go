@@ -29,7 +29,23 @@ func must[T any](value T, err error) T {
 func open(t testing.TB, tokenizerJSON []byte) *Slicer {
 	tokenizer := must(native.NewTokenizer(tokenizerJSON, native.TokenizerOptions{}))
 	t.Cleanup(tokenizer.Close)
-	return must(New(tokenizer, NewCache(8<<20)))
+	s := must(New(tokenizer, NewCache(8<<20)))
+	t.Cleanup(s.Decelerate)
+	return s
+}
+
+// accelerate gives the slicer a fast encoder, if fastokens covers it, and returns a thread for that.
+func accelerate(t testing.TB, s *Slicer) *native.Thread {
+	fast, err := s.tokenizer.NewFast()
+	if err != nil {
+		return nil
+	}
+	if err := s.Accelerate(fast); err != nil {
+		t.Fatal(err)
+	}
+	on := must(native.NewThread())
+	t.Cleanup(on.Close)
+	return on
 }
 
 // variant returns the demo tokenizer with some top-level keys replaced.
@@ -140,29 +156,38 @@ func randomText(random *rand.Rand, size int) []byte {
 	return text
 }
 
-// encodeSlices returns the ids of text, and how many of its bytes weren't cached.
-func encodeSlices(s *Slicer, text []byte) (ids []uint32, encodedBytes int) {
+// encodeSlices returns the ids of text, and how many of its bytes weren't cached. With a thread,
+// those must all go to the fast encoder.
+func encodeSlices(s *Slicer, on *native.Thread, text []byte) (ids []uint32, encodedBytes int) {
 	for start := 0; start < len(text); {
-		slice := s.Next(text, start)
-		if !slice.Cached {
-			slice.IDs = must(s.Encode(nil, text, slice))
-			encodedBytes += slice.End - start
+		batch := []Slice{s.Next(text, start)}
+		if !batch[0].Cached {
+			encoded, fast, err := s.Encode(on, text, batch[0])
+			if batch = must(encoded, err); fast != (on != nil) {
+				panic("the wrong encoder did the work")
+			}
+			encodedBytes += batch[len(batch)-1].End - start
 		}
-		ids, start = append(ids, slice.IDs...), slice.End
+		for _, slice := range batch {
+			ids, start = append(ids, slice.IDs...), slice.End
+		}
 	}
 	return ids, encodedBytes
 }
 
-func checkText(t *testing.T, s *Slicer, text []byte) {
+func checkText(t *testing.T, s *Slicer, on *native.Thread, text []byte) {
 	t.Helper()
 	whole := must(s.tokenizer.Encode(nil, text, false))
 	everywhere, err := s.encodeAtEveryCut(text, ^rule(0))
-	cold, _ := encodeSlices(s, text)
-	warm, encoded := encodeSlices(s, text)
+	s.cache.forget(s.seed)
+	fast, _ := encodeSlices(s, on, text)
+	s.cache.forget(s.seed)
+	cold, _ := encodeSlices(s, nil, text)
+	warm, encoded := encodeSlices(s, nil, text)
 	if encoded > 0 {
 		t.Errorf("%d bytes were encoded twice", encoded)
 	}
-	for _, got := range [][]uint32{everywhere, cold, warm} {
+	for _, got := range [][]uint32{everywhere, fast, cold, warm} {
 		if !slices.Equal(got, whole) {
 			at := 0
 			for at < min(len(got), len(whole)) && got[at] == whole[at] {
@@ -178,16 +203,17 @@ func checkText(t *testing.T, s *Slicer, text []byte) {
 
 func TestSlicedIDsEqualTheWholeTexts(t *testing.T) {
 	const (
-		all        = "added-token line word punctuation"
-		noLine     = "added-token word punctuation"
-		spaces     = `|\s*[\r\n]+|\s+(?!\S)|\s+`
-		qwen       = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*` + spaces
-		deepSeek   = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*" + spaces
-		upper      = `[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`
-		lower      = `[\p{Ll}\p{Lm}\p{Lo}\p{M}]`
-		suffix     = `(?i:'s|'t|'re|'ve|'m|'ll|'d)?`
-		o200k      = upper + `*` + lower + `+` + suffix + `|` + upper + `+` + lower + `*` + suffix + `|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*` + spaces
-		gpt2       = `{"pre_tokenizer":{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":false,"use_regex":true}}`
+		all      = "added-token word punctuation"
+		spaces   = `|\s*[\r\n]+|\s+(?!\S)|\s+`
+		qwen     = `(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*` + spaces
+		deepSeek = "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+| ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
+		upper    = `[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]`
+		lower    = `[\p{Ll}\p{Lm}\p{Lo}\p{M}]`
+		suffix   = `(?i:'s|'t|'re|'ve|'m|'ll|'d)?`
+		o200k    = upper + `*` + lower + `+` + suffix + `|` + upper + `+` + lower + `*` + suffix + `|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*` + spaces
+		gpt2     = `{"pre_tokenizer":{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":false,"use_regex":true}}`
+		digits   = `{"pre_tokenizer":{"type":"Sequence","pretokenizers":[{"type":"Digits","individual_digits":true},` +
+			`{"type":"ByteLevel","add_prefix_space":false,"trim_offsets":false,"use_regex":true}]}}`
 		markSpaces = `{"type":"Replace","pattern":{"String":" "},"content":"▁"}`
 		llama2     = `{"pre_tokenizer":null,"normalizer":{"type":"Sequence","normalizers":[{"type":"Prepend","prepend":"▁"},` + markSpaces + `]}}`
 		mistral    = `{"pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"first","split":false}}`
@@ -204,12 +230,13 @@ func TestSlicedIDsEqualTheWholeTexts(t *testing.T) {
 		{"Qwen style", all, variant(bytewise, splitBy(qwen), `{"normalizer":{"type":"NFC"}}`, awkwardTokens)},
 		{"DeepSeek style", all, variant(bytewise, splitBy(`\p{N}{1,3}`, `[一-龥぀-ゟ゠-ヿ]+`, deepSeek), awkwardTokens)},
 		{"gpt-oss style", all, variant(bytewise, splitBy(o200k))},
-		{"GPT-2 style", noLine, variant(bytewise, gpt2, awkwardTokens)},
+		{"GPT-2 style", all, variant(bytewise, gpt2, awkwardTokens)},
+		{"digits apart", all, variant(bytewise, digits)},
 		{"unknown pattern", "added-token", variant(bytewise, splitBy(`\S+\s`))},
 		{"Llama 2 style", all, variant(pieces, llama2)},
-		{"Phi-3 style", noLine, variant(pieces, llama2, awkwardTokens)},
+		{"Phi-3 style", all, variant(pieces, llama2, awkwardTokens)},
 		{"Mistral style", all, variant(pieces, mistral)},
-		{"Mistral style with awkward tokens", noLine, variant(pieces, mistral, awkwardTokens)},
+		{"Mistral style with awkward tokens", all, variant(pieces, mistral, awkwardTokens)},
 		{"Gemma style", all, variant(pieces, gemma, awkwardTokens)},
 	} {
 		t.Run(test.name, func(t *testing.T) {
@@ -217,18 +244,49 @@ func TestSlicedIDsEqualTheWholeTexts(t *testing.T) {
 			if got := strings.Join(s.Rules(), " "); got != test.rules {
 				t.Errorf("the rules are %q, want %q", got, test.rules)
 			}
+			on := accelerate(t, s)
+			if covered := test.name != "BERT" && test.name != "digits apart" && !strings.HasPrefix(test.name, "Mistral"); covered != (on != nil) {
+				t.Errorf("has a fast encoder: %t", !covered)
+			}
 			for seed := range uint64(*texts) {
-				// Only a long text has slices before its tail, which are not encoded word by word.
-				checkText(t, s, randomText(rand.New(rand.NewPCG(seed, 0)), []int{2000, 2000, tailBytes + 5000}[seed%3]))
+				checkText(t, s, on, randomText(rand.New(rand.NewPCG(seed, 0)), []int{2000, 2000, 3 * maxBytes}[seed%3]))
 			}
 		})
 	}
 }
 
+func TestTextThatTheFastEncoderMustNotSeeGoesToTheLibrary(t *testing.T) {
+	const gemma = `{"pre_tokenizer":null,"normalizer":{"type":"Replace","pattern":{"String":" "},"content":"▁"}}`
+	for name, test := range map[string]struct {
+		file []byte
+		odd  string
+	}{
+		"a word too long for its caches": {variant(sentencePieceModel(), gemma), strings.Repeat("acgt", 40)},
+		"a space only to its matcher":    {variant(byteLevelModel(), splitBy(` ?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+`)), " \u180e!"},
+	} {
+		s := open(t, test.file)
+		on := accelerate(t, s)
+		plain := strings.Repeat("the cat, a hat ", 300)
+		text := []byte(plain + test.odd + strings.ToUpper(plain))
+		var ids []uint32
+		var byFast []bool
+		for start := 0; start < len(text); {
+			batch, fast, err := s.Encode(on, text, s.Next(text, start))
+			for _, slice := range must(batch, err) {
+				ids, start = append(ids, slice.IDs...), slice.End
+			}
+			byFast = append(byFast, fast)
+		}
+		if !slices.Equal(byFast, []bool{true, false, true}) || !slices.Equal(ids, must(s.tokenizer.Encode(nil, text, false))) {
+			t.Errorf("%s: the ids are wrong, or the fast encoder took these steps: %v", name, byFast)
+		}
+	}
+}
+
 func TestTrialDropsARuleThatIsWrong(t *testing.T) {
-	// The line rule holds for these branches only in their usual order.
-	s := open(t, variant(byteLevelModel(), splitBy(`[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s*[\r\n]+|\s+`)))
-	if offered := newCuts(s.tokenizer.Pipeline()).rules; offered&^s.cuts.rules != atLineStart {
+	// These branches are all known, but none of them parts a word from the punctuation after it.
+	s := open(t, variant(byteLevelModel(), splitBy(`\p{N}|\s+`)))
+	if offered := newCuts(s.tokenizer.Pipeline()).rules; offered&^s.cuts.rules != beforeMark {
 		t.Errorf("of %v, the trial kept %v", offered.names(), s.Rules())
 	}
 }
@@ -240,15 +298,18 @@ func TestOnlyChangedTextIsEncodedAgain(t *testing.T) {
 	var text []byte
 	for len(text) < 100_000 {
 		text = append(text, words[random.IntN(len(words))]...)
+		if random.IntN(400) == 0 {
+			text = append(text, "<|end|><|turn|>"...)
+		}
 	}
-	encodeSlices(s, text)
+	encodeSlices(s, nil, text)
 	for name, edited := range map[string][]byte{
 		"appended":    slices.Concat(text, []byte("And one more thing.")),
 		"new start":   slices.Concat([]byte("Today is Friday. "), text),
 		"cut in half": text[50_001:],
 		"middle gone": slices.Concat(text[:30_000], text[30_700:]),
 	} {
-		got, encoded := encodeSlices(s, edited)
+		got, encoded := encodeSlices(s, nil, edited)
 		if encoded > 4*maxBytes || !slices.Equal(got, must(s.tokenizer.Encode(nil, edited, false))) {
 			t.Errorf("%s: %d bytes were encoded, or the ids are wrong", name, encoded)
 		}
@@ -261,15 +322,15 @@ func TestCacheStaysBoundedAndKeepsWhatIsUsed(t *testing.T) {
 	s.cache = NewCache(limit)
 	used := []byte(demo.Corpus[:3000])
 	for seed := range uint64(40) {
-		if _, encoded := encodeSlices(s, used); seed > 0 && encoded > 0 {
+		if _, encoded := encodeSlices(s, nil, used); seed > 0 && encoded > 0 {
 			t.Fatal("text in use was evicted")
 		}
-		encodeSlices(s, randomText(rand.New(rand.NewPCG(seed, 0)), 3000))
+		encodeSlices(s, nil, randomText(rand.New(rand.NewPCG(seed, 0)), 3000))
 		if s.cache.Bytes() > limit {
 			t.Fatalf("the cache holds %d bytes", s.cache.Bytes())
 		}
 	}
-	if _, encoded := encodeSlices(s, randomText(rand.New(rand.NewPCG(0, 0)), 3000)); encoded == 0 {
+	if _, encoded := encodeSlices(s, nil, randomText(rand.New(rand.NewPCG(0, 0)), 3000)); encoded == 0 {
 		t.Error("nothing was ever evicted")
 	}
 }
@@ -277,11 +338,12 @@ func TestCacheStaysBoundedAndKeepsWhatIsUsed(t *testing.T) {
 func FuzzSlices(f *testing.F) {
 	slicers := []*Slicer{open(f, variant(awkwardTokens)), open(f, variant(sentencePieceModel(), awkwardTokens,
 		`{"pre_tokenizer":{"type":"Metaspace","replacement":"▁","prepend_scheme":"always","split":false}}`))}
+	threads := []*native.Thread{accelerate(f, slicers[0]), nil}
 	f.Add("a b\nc,<|turn|> d\x00\xff中，to be  e")
 	f.Add(demo.Corpus[:3000])
 	f.Fuzz(func(t *testing.T, text string) {
-		for _, s := range slicers {
-			checkText(t, s, []byte(cmp.Or(text, "x")))
+		for i, s := range slicers {
+			checkText(t, s, threads[i], []byte(cmp.Or(text, "x")))
 		}
 	})
 }

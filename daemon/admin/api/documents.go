@@ -100,6 +100,9 @@ type Tokenizer struct {
 	Asset       string `json:"asset,omitempty"`
 	Revision    string `json:"revision,omitempty"`
 	Fingerprint string `json:"fingerprint,omitempty"`
+	// FastEncoder is loading, on, off, unsupported or mismatch. The last two have a reason.
+	FastEncoder       string `json:"fast_encoder,omitempty"`
+	FastEncoderReason string `json:"fast_encoder_reason,omitempty"`
 	// Cuts names the kinds of place where long prompts are sliced.
 	Cuts []string `json:"cuts,omitempty"`
 	// Outcomes counts requests by how their tokenizing ended, each kind of fallback apart.

@@ -158,7 +158,7 @@ func writeStatus(w io.Writer, s *api.Status) error {
 		row(e.ID, e.KVEvents)
 	}
 
-	section(len(s.Tokenizers), "TOKENIZER\tOUTCOMES\tSTATE")
+	section(len(s.Tokenizers), "TOKENIZER\tOUTCOMES\tFAST ENCODER\tSTATE")
 	for _, t := range s.Tokenizers {
 		var outcomes []string
 		for _, outcome := range slices.Sorted(maps.Keys(t.Outcomes)) {
@@ -166,7 +166,7 @@ func writeStatus(w io.Writer, s *api.Status) error {
 				outcomes = append(outcomes, fmt.Sprint(outcome, "=", n))
 			}
 		}
-		row(t.Model, strings.Join(outcomes, " "), because(t.State, t.Reason))
+		row(t.Model, strings.Join(outcomes, " "), because(t.FastEncoder, t.FastEncoderReason), because(t.State, t.Reason))
 	}
 	for _, e := range s.Endpoints {
 		for _, model := range slices.Sorted(maps.Keys(e.Tokenizers)) {

@@ -3,65 +3,68 @@
 use std::collections::BTreeSet;
 
 use binding::UnifiedTokenizer;
-use serde_json::json;
-use tokenizers::{AddedToken, ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
-use crate::{Failure, Kind, Outcome};
+use crate::fast::Fast;
+use crate::{Failure, Kind, Outcome, Reply};
 
-fn failure(cause: impl ToString) -> Failure {
+pub fn failure(cause: impl ToString) -> Failure {
     Kind::Tokenizer.with(cause)
 }
 
 /// Parses a tokenizer.json and drops it. The library panics on some damaged files, and inside
 /// the binding's own constructor that would abort the process.
 pub fn check(json: &[u8]) -> Outcome<()> {
-    binding::parse(json).map(drop).map_err(failure)
+    binding::parse(json).map_err(failure)
 }
 
-/// Turns truncation and padding off, applies the Go type TokenizerOptions, and describes the result.
+/// Applies the Go type TokenizerOptions, and describes the result as the Go type Pipeline.
 pub fn prepare(tokenizer: &mut UnifiedTokenizer, options: &[u8]) -> Outcome<String> {
-    let UnifiedTokenizer::HuggingFace(tokenizer) = tokenizer else {
-        return Err(failure("not a Hugging Face tokenizer"));
-    };
-    tokenizer.with_truncation(None).map_err(failure)?;
-    tokenizer.with_padding(None);
-
-    let (mut added, pre_tokenizer): (Vec<AddedToken>, Option<PreTokenizerWrapper>) =
-        serde_json::from_slice(options).map_err(failure)?;
-    if pre_tokenizer.is_some() {
-        tokenizer.with_normalizer(None::<NormalizerWrapper>);
-        tokenizer.with_pre_tokenizer(pre_tokenizer);
-    }
-    let known = tokenizer.get_added_vocabulary().get_vocab();
-    added.retain(|token| !known.contains_key(&token.content));
-    // Even with none to add, this matches the known ones to the normalizer again.
-    tokenizer.add_tokens(&added);
-    Ok(describe(tokenizer))
-}
-
-fn describe(tokenizer: &Tokenizer) -> String {
-    let bpe = match tokenizer.get_model() {
-        ModelWrapper::BPE(bpe) => Some(bpe),
-        _ => None,
-    };
-    let mut pairs = BTreeSet::new();
-    if let Some(bpe) = bpe.filter(|bpe| bpe.byte_fallback) {
-        for token in bpe.get_vocab().keys() {
+    binding::prepare(tokenizer, options).map_err(failure)?;
+    let mut pipeline = binding::parts(tokenizer).map_err(failure)?;
+    if let Some(tokens) = binding::byte_fallback_tokens(tokenizer) {
+        let mut pairs = BTreeSet::new();
+        for token in tokens {
             let token = token.replace('▁', " ");
             let bytes = token.as_bytes().windows(2);
             pairs.extend(bytes.map(|pair| u16::from_be_bytes([pair[0], pair[1]])));
         }
+        pipeline["byte_fallback"] = true.into();
+        pipeline["vocabulary_pairs"] = pairs.into_iter().collect();
     }
-    json!({
-        "normalizer": tokenizer.get_normalizer(),
-        "pre_tokenizer": tokenizer.get_pre_tokenizer(),
-        "added_tokens": tokenizer.get_added_tokens_decoder().values().collect::<Vec<_>>(),
-        "byte_fallback": bpe.is_some_and(|bpe| bpe.byte_fallback),
-        "vocabulary_pairs": pairs,
-    })
-    .to_string()
+    Ok(pipeline.to_string())
 }
 
-pub fn encode(tokenizer: &UnifiedTokenizer, text: &[u8], special: bool) -> Outcome<Vec<u32>> {
-    binding::encode_ids(tokenizer, &String::from_utf8_lossy(text), special).map_err(failure)
+/// Encodes texts that lie one after another, with one of the encoders. Only the library adds
+/// special tokens. The fast one stops before a text that it doesn't cover.
+pub fn each(
+    library: Option<&UnifiedTokenizer>,
+    fast: Option<&Fast>,
+    mut texts: &[u8],
+    lengths: &[usize],
+    add_special_tokens: bool,
+) -> Outcome<Reply> {
+    let mut ids = Vec::with_capacity(texts.len() / 2);
+    let mut ends = Vec::with_capacity(lengths.len());
+    for &length in lengths {
+        let bytes;
+        (bytes, texts) = texts.split_at(length);
+        let text = simdutf8::basic::from_utf8(bytes)
+            .map_or_else(|_| String::from_utf8_lossy(bytes), Into::into);
+        ids.extend(match (fast, library) {
+            (Some(fast), _) => match fast.encode(&text) {
+                Some(ids) => ids,
+                None => break,
+            },
+            (None, Some(library)) => {
+                binding::encode_ids(library, &text, add_special_tokens).map_err(failure)?
+            }
+            (None, None) => return Err(failure("no encoder was given")),
+        });
+        ends.push(ids.len());
+    }
+    Ok(Reply {
+        ids: ids.into(),
+        ends: ends.into(),
+        ..Reply::default()
+    })
 }

@@ -1,7 +1,7 @@
 //! The C entry points of package native; native.h declares them.
 //!
-//! No panic leaves an entry point. Each pointer argument is valid for the call alone, and each
-//! result is freed by its own function.
+//! No panic leaves an entry point. Each pointer argument is valid until the call's reply is
+//! taken, which is all that `'static` means here, and each reply is freed by `warmpath_free`.
 
 // native.h states each function's contract.
 #![allow(clippy::missing_safety_doc)]
@@ -14,6 +14,7 @@ mod deepseek;
 mod deepseek_v32;
 mod deepseek_v4;
 mod encode;
+mod fast;
 mod filters;
 mod format;
 mod harmony;
@@ -36,6 +37,7 @@ use std::{ptr, slice};
 
 use binding::UnifiedTokenizer;
 
+use fast::Fast;
 use request::{Api, Prompt, Renderer};
 use thread::Thread;
 
@@ -109,11 +111,13 @@ impl<T> Drop for Array<T> {
 #[derive(Default)]
 pub struct Reply {
     failure: u32,
+    pending: bool,
     text: Array<u8>,
     ids: Array<u32>,
     ends: Array<usize>,
     breaks: Array<usize>,
     renderer: Option<Box<Renderer>>,
+    fast: Option<Box<Fast>>,
     thread: Option<Box<Thread>>,
     thread_id: i32,
     exact_bytes: usize,
@@ -147,7 +151,7 @@ fn guarded(on_panic: Kind, call: impl FnOnce() -> Outcome<Reply>) -> Reply {
         // A panic's message may quote a prompt, so it must not reach the log.
         panic::set_hook(Box::new(|_| {}));
         // The library's own thread pool would escape the workers' CPUs and priority.
-        tokenizers::utils::parallelism::set_parallelism(false);
+        binding::set_parallelism(false);
     });
     let outcome = panic::catch_unwind(AssertUnwindSafe(call))
         .unwrap_or_else(|_| Err(on_panic.with("the library panicked")));
@@ -158,19 +162,28 @@ fn guarded(on_panic: Kind, call: impl FnOnce() -> Outcome<Reply>) -> Reply {
     })
 }
 
-/// Like `guarded`, on the thread if there is one.
+/// Like `guarded`, but only starts the call if there is a thread for it.
 fn guarded_on(
-    thread: Option<&mut Thread>,
+    thread: Option<&Thread>,
     on_panic: Kind,
-    call: impl FnOnce() -> Outcome<Reply> + Send,
+    call: impl FnOnce() -> Outcome<Reply> + Send + 'static,
 ) -> Reply {
     let Some(thread) = thread else {
         return guarded(on_panic, call);
     };
     guarded(on_panic, || {
-        let reply = thread.run(|| guarded(on_panic, call));
-        reply.ok_or_else(|| Kind::Tokenizer.with("the thread has ended"))
+        match thread.start(Box::new(move || guarded(on_panic, call))) {
+            true => Ok(pending()),
+            false => Err(Kind::Tokenizer.with("the thread has ended")),
+        }
     })
+}
+
+fn pending() -> Reply {
+    Reply {
+        pending: true,
+        ..Reply::default()
+    }
 }
 
 unsafe fn items<'a, T>(data: *const T, len: usize) -> &'a [T] {
@@ -209,9 +222,21 @@ pub unsafe extern "C" fn warmpath_prepare_tokenizer(
 }
 
 #[no_mangle]
-pub extern "C" fn warmpath_new_thread() -> Reply {
+pub extern "C" fn warmpath_new_fast(tokenizer: &UnifiedTokenizer) -> Reply {
     guarded(Kind::Tokenizer, || {
-        let thread = Thread::spawn()
+        let fast = Fast::new(tokenizer)?;
+        Ok(Reply {
+            text: fast.trial_text(tokenizer)?.into_bytes().into(),
+            fast: Some(Box::new(fast)),
+            ..Reply::default()
+        })
+    })
+}
+
+#[no_mangle]
+pub extern "C" fn warmpath_new_thread(done: libc::c_int) -> Reply {
+    guarded(Kind::Tokenizer, || {
+        let thread = Thread::spawn(done)
             .map_err(|cause| Kind::Tokenizer.with(format!("start a thread: {cause}")))?;
         Ok(Reply {
             thread_id: thread.id,
@@ -222,46 +247,24 @@ pub extern "C" fn warmpath_new_thread() -> Reply {
 }
 
 #[no_mangle]
-pub unsafe extern "C" fn warmpath_encode(
-    thread: Option<&mut Thread>,
-    tokenizer: &UnifiedTokenizer,
-    text: *const u8,
-    len: usize,
-    add_special_tokens: bool,
-) -> Reply {
-    let text = items(text, len);
-    guarded_on(thread, Kind::Tokenizer, || {
-        let ids = encode::encode(tokenizer, text, add_special_tokens)?;
-        Ok(Reply {
-            ids: ids.into(),
-            ..Reply::default()
-        })
-    })
+pub extern "C" fn warmpath_take_reply(thread: &Thread) -> Reply {
+    thread.take_reply().unwrap_or_else(pending)
 }
 
 #[no_mangle]
-pub unsafe extern "C" fn warmpath_encode_each(
-    thread: Option<&mut Thread>,
-    tokenizer: &UnifiedTokenizer,
+pub unsafe extern "C" fn warmpath_encode(
+    thread: Option<&Thread>,
+    tokenizer: Option<&'static UnifiedTokenizer>,
+    fast: Option<&'static Fast>,
     texts: *const u8,
     len: usize,
     lengths: *const usize,
     count: usize,
+    add_special_tokens: bool,
 ) -> Reply {
-    let (mut rest, lengths) = (items(texts, len), items(lengths, count));
+    let (texts, lengths) = (items(texts, len), items(lengths, count));
     guarded_on(thread, Kind::Tokenizer, move || {
-        let (mut ids, mut ends) = (Vec::new(), Vec::with_capacity(count));
-        for &length in lengths {
-            let text;
-            (text, rest) = rest.split_at(length);
-            ids.extend(encode::encode(tokenizer, text, false)?);
-            ends.push(ids.len());
-        }
-        Ok(Reply {
-            ids: ids.into(),
-            ends: ends.into(),
-            ..Reply::default()
-        })
+        encode::each(tokenizer, fast, texts, lengths, add_special_tokens)
     })
 }
 
@@ -277,27 +280,27 @@ pub unsafe extern "C" fn warmpath_new_renderer(settings: *const u8, len: usize) 
 
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_render_chat(
-    thread: Option<&mut Thread>,
-    renderer: &Renderer,
+    thread: Option<&Thread>,
+    renderer: &'static Renderer,
     api: Api,
     body: *const u8,
     len: usize,
 ) -> Reply {
     let body = items(body, len);
-    guarded_on(thread, Kind::Template, || {
+    guarded_on(thread, Kind::Template, move || {
         Ok(renderer.read(api, body)?.into())
     })
 }
 
 #[no_mangle]
 pub unsafe extern "C" fn warmpath_read_completion(
-    thread: Option<&mut Thread>,
-    renderer: &Renderer,
+    thread: Option<&Thread>,
+    renderer: &'static Renderer,
     body: *const u8,
     len: usize,
 ) -> Reply {
     let body = items(body, len);
-    guarded_on(thread, Kind::BadRequest, || {
+    guarded_on(thread, Kind::BadRequest, move || {
         Ok(request::completion(body, renderer.format)?.into())
     })
 }
