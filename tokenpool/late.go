@@ -1,12 +1,20 @@
 package tokenpool
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+	"time"
+)
+
+// maxAwait bounds how far a long budget can make the log fall behind.
+const maxAwait = 250 * time.Millisecond
 
 // Late is the count of a request that didn't wait for it.
 type Late struct {
 	// outcome and tokens are written by whoever holds the request's job.
 	outcome atomic.Uint32
 	tokens  atomic.Int64
+	// awaitUntil is zero unless the count is expected soon.
+	awaitUntil time.Time
 }
 
 func newLate(outcome Outcome) *Late {
@@ -21,4 +29,14 @@ func (l *Late) Count() (tokens int, outcome string) {
 	// Reading in the opposite order of the writes gives no final outcome without its tokens.
 	outcome = Outcome(l.outcome.Load()).String()
 	return int(l.tokens.Load()), outcome
+}
+
+// Await returns once the request has an outcome, or its budget is over, and reports whether it had
+// to wait. Few do, so it polls, and the others pay for no channel.
+func (l *Late) Await() (waited bool) {
+	for Outcome(l.outcome.Load()) == OutcomePending && time.Now().Before(l.awaitUntil) {
+		time.Sleep(time.Millisecond)
+		waited = true
+	}
+	return waited
 }

@@ -64,6 +64,26 @@ func TestRequestThatDoesNotWaitIsCountedLater(t *testing.T) {
 	})
 }
 
+func TestLateCountIsAwaitedOnlyWithinItsBudget(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pool := stalled(t, one(demoFolder(t)))
+		f := func(workAfter, want time.Duration) {
+			t.Helper()
+			late, start := tokenize(t, pool, Request{Body: chat("Hello"), NoWait: true}).Late, time.Now()
+			time.AfterFunc(workAfter, func() { drain(pool) })
+			if waited := late.Await(); waited != (want > 0) || time.Since(start) != want {
+				t.Errorf("with work after %v, it waited %v (%t), want %v", workAfter, time.Since(start), waited, want)
+			}
+			time.Sleep(time.Minute)
+		}
+		f(2500*time.Microsecond, 3*time.Millisecond)
+		for range slowAfterMisses {
+			f(time.Second, DefaultBudget)
+		}
+		f(time.Second, 0)
+	})
+}
+
 func TestWaitingRequestGoesBeforeThoseThatDoNotWait(t *testing.T) {
 	config := one(demoFolder(t))
 	config.Budget, config.QueueBytes = patience, 10_000

@@ -122,6 +122,9 @@ func (p *Pool) tokenizeHere(ctx context.Context, config Config, entry *entry, re
 	if request.NoWait || outcome == OutcomeSlow {
 		result.Late = newLate(outcome)
 	}
+	if request.NoWait && !streak.slow() {
+		result.Late.awaitUntil = time.Now().Add(min(config.Budget, maxAwait))
+	}
 	job := p.jobs.Get().(*job)
 	job.start(entry, request, result.Late, config.Budget)
 	if !p.queue.add(job, config.QueueBytes) {

@@ -71,6 +71,7 @@ func (l *lineLog) run(ctx context.Context) {
 // write logs r and whatever else is queued. Only whole lines reach the file, which a successor
 // process may be appending to as well.
 func (l *lineLog) write(r *Record) {
+	r.AwaitTokens()
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.out == nil {
@@ -86,8 +87,10 @@ func (l *lineLog) write(r *Record) {
 	}
 	l.batch.Reset()
 	l.encode(r)
-	for len(l.queue) > 0 && l.batch.Len() < batchBytes {
-		l.encode(<-l.queue)
+	for waited := false; !waited && len(l.queue) > 0 && l.batch.Len() < batchBytes; {
+		r = <-l.queue
+		waited = r.AwaitTokens()
+		l.encode(r)
 	}
 	text := l.batch.Bytes()
 	if n, err := l.out.Write(text); err != nil {

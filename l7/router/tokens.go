@@ -52,6 +52,8 @@ type Tokens struct {
 type LateCount interface {
 	// Count never waits. tokens leaves media out, and is 0 until all the text is counted.
 	Count() (tokens int, outcome string)
+	// Await gives the count the rest of its budget, and reports whether it needed any.
+	Await() (waited bool)
 }
 
 // lateTokens is what a Decision needs to take up a LateCount.
@@ -69,10 +71,18 @@ func (d *Decision) CollectTokens() {
 		return
 	}
 	tokens, outcome := late.Count()
-	d.Tokenized, d.late = outcome, lateTokens{}
+	d.Tokenized = outcome
 	if tokens > 0 && d.PromptTokens == late.estimate {
 		d.PromptTokens = tokens + late.media
 	}
+}
+
+// AwaitTokens is CollectTokens for a goroutine that no request waits for. It reports whether the
+// count had to be waited for.
+func (d *Decision) AwaitTokens() (waited bool) {
+	waited = d.late.LateCount != nil && d.late.Await()
+	d.CollectTokens()
+	return waited
 }
 
 // prompt is what is known of a request's prompt.

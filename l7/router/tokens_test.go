@@ -31,6 +31,12 @@ func (l *lateTokenizer) Count() (int, string) {
 	return 0, "pending"
 }
 
+func (l *lateTokenizer) Await() bool {
+	waited := !l.finished
+	l.finished = true
+	return waited
+}
+
 func (f *fixture) countLate() *lateTokenizer {
 	tokenizer := &lateTokenizer{Tokenizer: f}
 	f.opts.Tokenizer = tokenizer
@@ -90,6 +96,9 @@ func TestDecisionTakesUpALateCount(t *testing.T) {
 			decision.CollectTokens()
 			if decision.PromptTokens != test.count || decision.Tokenized != test.outcome {
 				f.t.Errorf("got %d (%s)", decision.PromptTokens, decision.Tokenized)
+			}
+			if waited := decision.AwaitTokens(); waited == test.finished || decision.PromptTokens != max(100, test.usage) || decision.Tokenized != "exact" {
+				f.t.Errorf("the log gets %d (%s), and waited: %t", decision.PromptTokens, decision.Tokenized, waited)
 			}
 		})
 	}
