@@ -68,7 +68,8 @@ func (b *borrower) prepare(clients *ebpf.Map, client Client) error {
 // and signals nothing, so await polls.
 func (b *borrower) await(ctx context.Context, n uint64, stall time.Duration) error {
 	var acked, queued, lastAcked uint64
-	var lastProgress time.Time
+	// waited sums the sleeps since the client last read, so that a pause of this process is not among them.
+	var waited time.Duration
 	wait := shortestWait
 	for round := 0; ; round++ {
 		err := b.control(func(fd int) (err error) {
@@ -82,16 +83,16 @@ func (b *borrower) await(ctx context.Context, n uint64, stall time.Duration) err
 			_, _, _ = unix.Syscall(unix.SYS_SCHED_YIELD, 0, 0, 0)
 			continue
 		}
-		if lastProgress.IsZero() || acked != lastAcked {
-			lastAcked, lastProgress, wait = acked, time.Now(), max(wait/4, shortestWait)
-		} else if stall > 0 && time.Since(lastProgress) >= stall {
+		if round == yields || acked != lastAcked {
+			lastAcked, waited, wait = acked, 0, max(wait/4, shortestWait)
+		} else if stall > 0 && waited >= stall {
 			return ErrClientStalled
 		}
 		if err := ctx.Err(); err != nil {
 			return err
 		}
 		time.Sleep(wait)
-		wait = min(2*wait, longestWait)
+		waited, wait = waited+wait, min(2*wait, longestWait)
 	}
 }
 

@@ -20,10 +20,11 @@ var object []byte
 // load mirrors `struct load` in steer.bpf.c.
 type load struct {
 	open     atomic.Int64  // written by Opened and Closed
-	reserved atomic.Int64  // raised and expired by the program, lowered by Opened
+	streams  atomic.Int64  // written by AddStreams
+	reserved atomic.Int64  // raised and expired by the program, lowered by Settled
 	steered  atomic.Uint64 // written by the program
 	migrated atomic.Uint64 // written by the program
-	_        [4]uint64
+	_        [3]uint64
 }
 
 // program is the steering program, loaded for a fixed number of workers.
@@ -86,9 +87,8 @@ func detach(listener net.Listener) {
 	})
 }
 
-func (p *program) opened(worker int) {
+func (p *program) settled(worker int) {
 	l := &p.loads[worker]
-	l.open.Add(1)
 	// The connection's reservation may have expired already.
 	for n := l.reserved.Load(); n > 0 && !l.reserved.CompareAndSwap(n, n-1); {
 		n = l.reserved.Load()
@@ -96,8 +96,13 @@ func (p *program) opened(worker int) {
 	runtime.KeepAlive(p)
 }
 
-func (p *program) closed(worker int) {
-	p.loads[worker].open.Add(-1)
+func (p *program) addConnections(worker, n int) {
+	p.loads[worker].open.Add(int64(n))
+	runtime.KeepAlive(p)
+}
+
+func (p *program) addStreams(worker, n int) {
+	p.loads[worker].streams.Add(int64(n))
 	runtime.KeepAlive(p)
 }
 

@@ -1,13 +1,17 @@
 //go:build ignore
 
-// Gives each new connection, and each one orphaned by a closed listener, to the least loaded worker.
+// Gives each new connection, and each one orphaned by a closed listener, to the worker with the fewest
+// open streams, and among those to the one with the fewest connections.
 
 #include <linux/bpf.h>
 #include <bpf/bpf_helpers.h>
 
-// A handshake that is abandoned never reaches accept(2), so nothing would return its reservation.
-// Reservations only have to bridge the time to accept(2), and all are dropped this often.
+// A new connection is taken for a stream until its first request shows whether it is one. That may
+// never come, so all such reservations are dropped this often.
 #define RESERVATION_NS (250 * 1000 * 1000)
+
+// A worker holds fewer connections than this, so they only break ties.
+#define STREAM_WEIGHT (1ULL << 24)
 
 // The loader sets this, and sizes the maps to match.
 volatile const __u32 worker_count = 1;
@@ -15,10 +19,11 @@ volatile const __u32 worker_count = 1;
 // Mirrored by `load` in program.go. Each fills a cache line.
 struct load {
 	__u64 open;
+	__u64 streams;
 	__u64 reserved;
 	__u64 steered;
 	__u64 migrated;
-	__u64 padding[4];
+	__u64 padding[3];
 };
 
 struct {
@@ -59,10 +64,10 @@ static long consider(__u32 step, struct search *search)
 	struct load *load = bpf_map_lookup_elem(&loads, &worker);
 	if (!load)
 		return 1;
-	__u64 connections = load->open + load->reserved;
+	__u64 weight = (load->streams + load->reserved) * STREAM_WEIGHT + load->open;
 	// The last successful selection stands. It fails for a listener that has closed.
-	if (connections < search->least && !bpf_sk_select_reuseport(search->ctx, &listeners, &worker, 0)) {
-		search->least = connections;
+	if (weight < search->least && !bpf_sk_select_reuseport(search->ctx, &listeners, &worker, 0)) {
+		search->least = weight;
 		search->best = worker;
 	}
 	return 0;

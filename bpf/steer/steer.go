@@ -1,4 +1,4 @@
-// Package steer spreads new connections over the workers' listeners, by least connections where
+// Package steer spreads new connections over the workers' listeners, by their open streams where
 // the kernel allows it and by hash where it does not.
 package steer
 
@@ -198,14 +198,29 @@ func (g *Group) Status() Status { return g.status }
 // Opened counts a connection accepted from Listeners()[worker].
 func (g *Group) Opened(worker int) {
 	if g.program != nil {
-		g.program.opened(worker)
+		g.program.addConnections(worker, 1)
+	}
+}
+
+// Settled reports, once for each connection, that it has shown whether it brings a stream. Until then,
+// or for 250 ms at most, it is steered around as if it did.
+func (g *Group) Settled(worker int) {
+	if g.program != nil {
+		g.program.settled(worker)
+	}
+}
+
+// AddStreams changes a worker's count of open streams. It may be called after Close.
+func (g *Group) AddStreams(worker, n int) {
+	if g.program != nil {
+		g.program.addStreams(worker, n)
 	}
 }
 
 // Closed undoes one Opened. It may be called after Close.
 func (g *Group) Closed(worker int) {
 	if g.program != nil {
-		g.program.closed(worker)
+		g.program.addConnections(worker, -1)
 	}
 }
 

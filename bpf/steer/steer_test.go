@@ -50,6 +50,7 @@ func serve(g *Group, name byte) (wait func()) {
 					return
 				}
 				g.Opened(worker)
+				g.Settled(worker)
 				go func() {
 					defer g.Closed(worker)
 					defer conn.Close()
@@ -121,10 +122,24 @@ func TestLeastConnections(t *testing.T) {
 	bpftest.WantMetrics(t, set, "warmpath_fastpath_steered_total 50", `warmpath_fastpath_active{feature="steer"} 1`)
 }
 
+func TestStreamsOutweighAnyNumberOfIdleConnections(t *testing.T) {
+	bpftest.Require(t)
+	g := mustListen(t, Options{Workers: 3, Mode: On})
+	serve(g, 'a')
+	g.AddStreams(0, 2)
+	g.AddStreams(1, 1)
+	wantSpread(t, connect(t, g, 50), 0, 0, 50)
+	// Among those with the fewest streams, connections decide.
+	g.AddStreams(2, 1)
+	wantSpread(t, connect(t, g, 54), 0, 52, 2)
+	g.AddStreams(0, -2)
+	wantSpread(t, connect(t, g, 60), 60, 0, 0)
+}
+
 func TestBurstSpreadsBeforeAnyAccept(t *testing.T) {
 	bpftest.Require(t)
 	g := mustListen(t, Options{Workers: 4, Mode: On})
-	g.Opened(0) // without reservations, worker 0 would never be the least loaded
+	g.AddStreams(0, 1) // without reservations, worker 0 would never be the least loaded
 	for range 100 {
 		dial(t, g.Addr())
 	}
@@ -139,16 +154,12 @@ func TestAbandonedHandshakesLeaveNoLoad(t *testing.T) {
 	bpftest.Require(t)
 	g := mustListen(t, Options{Workers: 2, Mode: On})
 	serve(g, 'a')
-	for range 50 {
-		g.Opened(1)
-	}
+	g.AddStreams(1, 50)
 	for range 20 {
 		abandonHandshake(t, g.Addr().(*net.TCPAddr))
 	}
 	polltest.Eventually(t, "the handshakes to be steered", func() bool { return g.program.loads[0].steered.Load() >= 20 })
-	for range 50 {
-		g.Closed(1)
-	}
+	g.AddStreams(1, -50)
 	time.Sleep(300 * time.Millisecond) // longer than a reservation lasts
 	wantSpread(t, connect(t, g, 20), 10, 10)
 }

@@ -74,6 +74,7 @@ func upgradeUnderStreams(t *testing.T, fastPath string, streams int) {
 	hitRate := seedConversations(t, b, fleet)
 
 	finishStreams := openStreams(t, b, streams)
+	eventually(t, "the loops to carry the streams", func() bool { return b.Metric("warmpath_loop_streams") == float64(streams) })
 	arrivals := startTraffic(t, b)
 	before, old := hitRate(), b.Status()
 	b.Run("upgrade")

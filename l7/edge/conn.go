@@ -2,7 +2,6 @@ package edge
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net/netip"
 	"runtime/debug"
@@ -19,9 +18,6 @@ import (
 // input unread would send a reset, which can destroy a response that is still on its way.
 const lingerTime = 4 * time.Second
 
-// ErrClientStalled means that a client read nothing for Limits.WriteTimeout.
-var ErrClientStalled = errors.New("the client stopped reading")
-
 // Duplex is a connection that no longer speaks HTTP.
 type Duplex interface {
 	io.ReadWriteCloser
@@ -30,9 +26,10 @@ type Duplex interface {
 
 // link is the socket under a Conn.
 type link interface {
-	write(parts [][]byte, timeout time.Duration) error
-	// offer writes a short message unless that would mean waiting.
-	offer(message []byte)
+	// write never waits. If it returns errFull, it has kept a copy of what the socket did not take.
+	write(parts [][]byte) error
+	// flush waits until the socket has taken some of that, and returns errFull if more is left.
+	flush() error
 	closeWrite()
 	// close leads to Conn.linkClosed, and so must be called without Conn.mu.
 	close(reset bool)
@@ -55,10 +52,10 @@ const (
 	finished
 )
 
-// Conn is one client's connection. Its exported methods are for the handler, during Serve.
+// Conn is one client's connection. Its exported methods are for the handler, while it has a request.
 type Conn struct {
 	server *Server
-	worker int
+	worker *worker
 	peer   netip.AddrPort
 	link   link
 	ctx    context.Context
@@ -66,6 +63,11 @@ type Conn struct {
 	parts  [rawio.MaxParts][]byte
 	// answered is set by WriteLast, and cleared for each request.
 	answered atomic.Bool
+	// writeErr is the state of the link's output. While spooling is set, Write doesn't wait for it.
+	writeErr error
+	spooling bool
+	// settled is set once steering has been told so, and streaming by OpenStream.
+	settled, streaming bool
 
 	watching sync.Mutex
 	watcher  Interrupter
@@ -78,11 +80,13 @@ type Conn struct {
 	overLimit bool
 	gone      bool
 	hijacked  bool
+	// blocked is set while a write waits for the client, and stalled once that has taken too long.
+	blocked, stalled bool
 	reader
 }
 
-func newConn(s *Server, worker int, peer netip.AddrPort) *Conn {
-	c := &Conn{server: s, worker: worker, peer: peer, since: time.Now()}
+func newConn(w *worker, peer netip.AddrPort) *Conn {
+	c := &Conn{server: w.server, worker: w, peer: peer, since: time.Now()}
 	c.ctx, c.endCtx = context.WithCancel(context.Background())
 	return c
 }
@@ -103,26 +107,6 @@ func (c *Conn) Peer() netip.AddrPort { return c.peer }
 // KeepAlive reports whether another request may follow this one.
 func (c *Conn) KeepAlive() bool {
 	return c.request.KeepAlive && c.request.whole && !c.server.draining.Load()
-}
-
-// Write sends up to rawio.MaxParts slices in order. It waits while the client is slow to read.
-func (c *Conn) Write(parts ...[]byte) error {
-	n := copy(c.parts[:], parts)
-	err := c.link.write(c.parts[:n], c.server.limits.Load().WriteTimeout)
-	clear(c.parts[:n])
-	if err != nil {
-		if errors.Is(err, ErrClientStalled) {
-			c.server.timeouts.Inc()
-		}
-		c.Reset()
-	}
-	return err
-}
-
-// WriteLast is Write for the end of a response, after which input is no longer pipelined.
-func (c *Conn) WriteLast(parts ...[]byte) error {
-	c.answered.Store(true)
-	return c.Write(parts...)
 }
 
 // Reset breaks the connection, so that the client can't take its end for the end of a body.
@@ -146,6 +130,9 @@ func (c *Conn) Control(f func(fd int)) bool { return c.link.control(f) }
 // Hijack hands the connection over, with any bytes that followed the request. The handler must
 // close it before Serve returns, and when the context ends. After an error it can still answer.
 func (c *Conn) Hijack() (Duplex, []byte, error) {
+	if err := c.flush(); err != nil {
+		return nil, nil, err
+	}
 	c.mu.Lock()
 	c.hijacked = true
 	c.mu.Unlock()
@@ -158,19 +145,24 @@ func (c *Conn) Hijack() (Duplex, []byte, error) {
 	return conn, slices.Clone(c.backlog.bytes), err
 }
 
-// serve answers the request that feed completed, and any that are pipelined behind it.
-func (c *Conn) serve() {
-	for c.next(c.answer()) {
+// serve answers the request that feed completed, or goes on with the one that rest belongs to, and
+// then answers any that are pipelined behind it.
+func (c *Conn) serve(rest Continuation) {
+	for next := c.answer(rest); next != Suspend && c.next(next == KeepAlive); {
+		next = c.answer(nil)
 	}
 }
 
-func (c *Conn) answer() (keepAlive bool) {
+func (c *Conn) answer(rest Continuation) Next {
 	defer func() {
 		if cause := recover(); cause != nil {
 			c.server.opts.Logger.Error("a handler panicked", "cause", cause, "stack", string(debug.Stack()))
 			c.Reset()
 		}
 	}()
+	if rest != nil {
+		return rest.Continue()
+	}
 	return c.server.opts.Handler.Serve(c, &c.request)
 }
 
@@ -182,6 +174,7 @@ func (c *Conn) next(keepAlive bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.used = true
+	c.closeStream()
 	c.answered.Store(false)
 	c.clearRequest()
 	switch {
@@ -220,6 +213,7 @@ func (c *Conn) finish() {
 	c.cancel()
 	c.clearRequest()
 	c.backlog.free(c.server)
+	c.closeStream()
 	c.server.remove(c)
 }
 
@@ -234,11 +228,16 @@ func (c *Conn) postpone(pause time.Duration, now time.Time) {
 func (c *Conn) expire(now time.Time) {
 	limits := c.server.limits.Load()
 	c.mu.Lock()
-	waited, closing, late := now.Sub(c.since), false, ""
+	waited, closing, stalled, late := now.Sub(c.since), false, false, ""
 	switch c.phase {
 	case idle:
 		closing = waited > limits.IdleTimeout || !c.used && waited > limits.HeadTimeout ||
 			c.server.draining.Load() && waited > time.Duration(c.server.idleGrace.Load())
+	case serving:
+		if stalled = c.blocked && !c.stalled && waited > limits.WriteTimeout; stalled {
+			c.stalled = true
+			c.server.timeouts.Inc()
+		}
 	case lingering:
 		closing = waited > lingerTime
 	case readingHead:
@@ -253,7 +252,7 @@ func (c *Conn) expire(now time.Time) {
 	if late != "" {
 		c.server.timeouts.Inc()
 		c.refuse(&http1.Error{Status: 408, Cause: late})
-		go c.serve()
+		go c.serve(nil)
 	}
 	if closing {
 		// Whatever crosses the close is dropped whole, and never reaches an engine.
@@ -262,6 +261,9 @@ func (c *Conn) expire(now time.Time) {
 	c.mu.Unlock()
 	if closing {
 		c.link.close(false)
+	}
+	if stalled {
+		c.Reset()
 	}
 }
 

@@ -37,7 +37,7 @@ type echo struct {
 
 func (e *echo) Screen(r *Request) bool { return string(r.Path) != "/refused" }
 
-func (e *echo) Serve(c *Conn, r *Request) bool {
+func (e *echo) Serve(c *Conn, r *Request) Next {
 	status, body := 200, digest(string(r.Body))
 	switch {
 	case r.Err != nil:
@@ -63,14 +63,17 @@ func (e *echo) Serve(c *Conn, r *Request) bool {
 			err = c.Write(piece)
 		}
 		e.flooded <- err
-		return false
+		return Close
 	}
 	keepAlive, connection := c.KeepAlive(), "close"
 	if keepAlive {
 		connection = "keep-alive"
 	}
 	head := fmt.Appendf(nil, "HTTP/1.1 %d X\r\nConnection: %s\r\nContent-Length: %d\r\n\r\n", status, connection, len(body))
-	return c.WriteLast(head, []byte(body)) == nil && keepAlive
+	if c.WriteLast(head, []byte(body)) == nil && keepAlive {
+		return KeepAlive
+	}
+	return Close
 }
 
 func digest(body string) string { return fmt.Sprint(len(body), "/", xxh3.HashString(body)) }

@@ -2,7 +2,6 @@ package edge
 
 import (
 	"context"
-	"errors"
 	"io"
 	"net"
 	"os"
@@ -10,7 +9,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
-	"time"
 
 	"github.com/cloudwego/netpoll"
 	"golang.org/x/sys/unix"
@@ -39,7 +37,7 @@ var configureNetpoll = sync.OnceValue(func() error {
 
 func runTask(ctx context.Context, task func()) {
 	p := ctx.(*polled)
-	p.owner.server.runners.start(job{p, task})
+	p.owner.server.runners.start(job{link: p, task: task})
 }
 
 // polled is a link that netpoll reads. It is also the connection's context within netpoll.
@@ -49,6 +47,8 @@ type polled struct {
 	conn  netpoll.Connection
 	// ready is set by onRequest and taken by job.run.
 	ready atomic.Bool
+	// unsent belongs to whoever may write.
+	unsent []byte
 
 	// reading guards netpoll's input buffer, and socket guards the descriptor. Both are held to
 	// set closed, so that neither is touched after it may have gone to another client.
@@ -116,32 +116,26 @@ func (p *polled) writeNow(parts [][]byte) (rest [][]byte, err error) {
 	return rawio.Write(uintptr(p.fd), parts)
 }
 
-func (p *polled) write(parts [][]byte, timeout time.Duration) error {
-	rest, err := p.writeNow(parts)
-	if err != syscall.EAGAIN { //nolint:errorlint // a bare errno
-		return err
-	}
-	// The socket is full. netpoll sends the rest as the client reads, one bounded piece at a time.
-	_ = p.conn.SetWriteTimeout(timeout)
-	for _, part := range rest {
-		for len(part) > 0 {
-			n, err := p.conn.Write(part[:min(len(part), 32<<10)])
-			if errors.Is(err, netpoll.ErrWriteTimeout) {
-				return ErrClientStalled
-			} else if err != nil {
-				return err
-			}
-			part = part[n:]
+func (p *polled) write(parts [][]byte) (err error) {
+	if len(p.unsent) == 0 {
+		if parts, err = p.writeNow(parts); err != syscall.EAGAIN { //nolint:errorlint // a bare errno
+			return err
 		}
 	}
-	return nil
+	for _, part := range parts {
+		p.unsent = append(p.unsent, part...)
+	}
+	return errFull
 }
 
-func (p *polled) offer(message []byte) {
-	rest, err := p.writeNow([][]byte{message})
-	if err != nil && len(rest[0]) < len(message) {
-		p.control(func(fd int) { _ = unix.Shutdown(fd, unix.SHUT_RDWR) })
+// flush has netpoll send one bounded piece, as the client reads.
+func (p *polled) flush() error {
+	n, err := p.conn.Write(p.unsent[:min(len(p.unsent), flushBytes)])
+	if p.unsent = p.unsent[n:]; err == nil && len(p.unsent) > 0 {
+		return errFull
 	}
+	p.unsent = nil
+	return err
 }
 
 func (p *polled) closeWrite() {

@@ -20,7 +20,7 @@ const (
 	keptHeadBytes = 2 << 10
 )
 
-// Request is one request as far as it could be read. It is valid until Serve returns.
+// Request is one request as far as it could be read. It is valid until the handler has ended it.
 type Request struct {
 	http1.Request
 	// Body has no transfer coding.
@@ -167,7 +167,7 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 			return nil, nil
 		}
 		if r.Continue {
-			c.link.offer([]byte("HTTP/1.1 100 Continue\r\n\r\n"))
+			c.put([]byte("HTTP/1.1 100 Continue\r\n\r\n"))
 		}
 	}
 	c.body.expect(c.server, r.Length)

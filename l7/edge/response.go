@@ -11,7 +11,7 @@ var (
 	lastChunk = []byte("\r\n0\r\n\r\n")
 )
 
-// Response writes one request's response in HTTP/1's framing. It is a stream.Client.
+// Response writes one request's response in HTTP/1's framing. It is a stream.Client and a stream.Spooler.
 type Response struct {
 	conn *Conn
 	// pending is the head until it goes out, and then room for a chunk's size line.
@@ -30,8 +30,13 @@ func (r *Response) Reset(c *Conn) {
 	*r = Response{conn: c, pending: r.pending[:0]}
 }
 
-// KeepAlive reports whether another request may follow, which Handler.Serve should return.
-func (r *Response) KeepAlive() bool { return r.keepAlive }
+// Next is what the handler should return once the response is over.
+func (r *Response) Next() Next {
+	if r.keepAlive {
+		return KeepAlive
+	}
+	return Close
+}
 
 // Status is that of the head, or 0 before there is one.
 func (r *Response) Status() int { return r.status }
@@ -78,6 +83,19 @@ func (r *Response) Finish(p []byte, framed bool) error {
 		after = lastChunk[len(crlf)-len(after):]
 	}
 	return r.wrote(r.conn.WriteLast(before, p, after))
+}
+
+// Spool makes writes return at once, and without an error. What the client doesn't take is kept, so
+// the caller must stop writing when the response is Backlogged.
+func (r *Response) Spool() { r.conn.spooling = true }
+
+// Backlogged reports whether a write since Spool has yet to be completed, or has failed.
+func (r *Response) Backlogged() bool { return r.conn.writeErr != nil }
+
+// Unspool undoes Spool, and waits as a write does until nothing is left of the backlog.
+func (r *Response) Unspool() error {
+	r.conn.spooling = false
+	return r.wrote(r.conn.flush())
 }
 
 // Abort ends the response in a way that the client can't mistake for its end.

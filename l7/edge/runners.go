@@ -5,18 +5,25 @@ import "sync"
 // maxIdleRunners bounds the goroutines that wait for work.
 const maxIdleRunners = 256
 
-// job is netpoll's callback for one connection.
+// job is netpoll's callback for one link, or else the rest of a connection's suspended request.
 type job struct {
 	link *polled
 	task func()
+
+	conn *Conn
+	rest Continuation
 }
 
 // run calls onRequest through netpoll. If that completes a request, the same goroutine goes on to
 // serve it, while netpoll is free to call onRequest again.
 func (j job) run() {
+	if j.rest != nil {
+		j.conn.serve(j.rest)
+		return
+	}
 	j.task()
 	if j.link.ready.CompareAndSwap(true, false) {
-		j.link.owner.serve()
+		j.link.owner.serve(nil)
 	}
 }
 

@@ -31,15 +31,31 @@ type Handler interface {
 	// Screen looks at a head whose body has not arrived yet, and must not block. If it says no,
 	// the body is not read, and Serve is called without it.
 	Screen(r *Request) bool
-	// Serve answers one request, including one that could not be read, and reports whether the
-	// connection can carry another. It may only say so if c.KeepAlive did.
-	Serve(c *Conn, r *Request) (keepAlive bool)
+	// Serve answers one request, including one that could not be read.
+	Serve(c *Conn, r *Request) Next
 }
 
-// Steering is told how many connections each worker holds.
+// Next is what a handler wants done with its connection.
+type Next uint8
+
+const (
+	// Close ends the request and the connection.
+	Close Next = iota
+	// KeepAlive ends the request, and waits for another. Conn.KeepAlive must have allowed it.
+	KeepAlive
+	// Suspend leaves the request open, with no goroutine, until the handler calls Conn.Resume.
+	Suspend
+)
+
+// A Continuation is the rest of a suspended request's Serve.
+type Continuation interface{ Continue() Next }
+
+// Steering is told what each worker holds. *steer.Group describes the methods.
 type Steering interface {
 	Opened(worker int)
+	Settled(worker int)
 	Closed(worker int)
+	AddStreams(worker, n int)
 }
 
 // Limits bound what clients can take. Zero values mean the defaults.
@@ -169,16 +185,16 @@ func (s *Server) Shutdown(ctx context.Context, idleGrace time.Duration) error {
 		listener.Close()
 	}
 	cut := map[*Conn]bool{}
+	last, period := time.Now(), time.Duration(0)
 	for conns := s.list(); len(conns) > 0; conns = s.list() {
-		now := time.Now()
+		last = sweep(conns, last, period)
 		for _, c := range conns {
-			if ctx.Err() == nil {
-				c.expire(now)
-			} else if c.abort() {
+			if ctx.Err() != nil && c.abort() {
 				cut[c] = true
 			}
 		}
-		time.Sleep(10*time.Millisecond + time.Duration(len(conns))*50*time.Microsecond)
+		period = 10*time.Millisecond + time.Duration(len(conns))*50*time.Microsecond
+		time.Sleep(period)
 	}
 	for _, w := range s.workers {
 		w.close()
@@ -202,26 +218,32 @@ func (s *Server) list() []*Conn {
 	return conns
 }
 
-// sweepUntil enforces the read timeouts, for which one sweep is cheaper than a timer for each
-// request, and lets spare goroutines go.
+// sweep enforces the clients' timeouts, and returns the time. If it comes much more than a period
+// after the last, this process was paused, and that is not counted against the clients.
+func sweep(conns []*Conn, last time.Time, period time.Duration) (now time.Time) {
+	now = time.Now()
+	for _, c := range conns {
+		if elapsed := now.Sub(last); elapsed > period+rawio.PauseThreshold {
+			c.postpone(elapsed, now)
+		}
+		c.expire(now)
+	}
+	return now
+}
+
+// sweepUntil sweeps, which is cheaper than a timer for each request, and lets spare goroutines go.
 func (s *Server) sweepUntil(ctx context.Context) {
-	for peak := 0; ; {
+	for peak, last := 0, time.Now(); ; {
 		l := s.limits.Load()
-		period := min(l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, lingerTime) / 4
+		period := min(l.HeadTimeout, l.BodyTimeout, l.IdleTimeout, l.WriteTimeout, lingerTime) / 4
 		period = max(period, 10*time.Millisecond)
-		due := time.Now().Add(period)
 		select {
 		case <-ctx.Done():
 			return
 		case <-time.After(period):
 			s.runners.dismiss(false)
-			conns, now := s.list(), time.Now()
-			for _, c := range conns {
-				if late := now.Sub(due); late > rawio.PauseThreshold {
-					c.postpone(late+period, now)
-				}
-				c.expire(now)
-			}
+			conns := s.list()
+			last = sweep(conns, last, period)
 			if peak = max(peak, len(conns)); peak >= surge && len(conns) < peak/4 {
 				peak = 0
 				shedPools()
@@ -242,7 +264,7 @@ func shedPools() {
 func (s *Server) add(c *Conn) bool {
 	s.accepted.Inc()
 	if s.opts.Steering != nil {
-		s.opts.Steering.Opened(c.worker)
+		s.opts.Steering.Opened(c.worker.index)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -252,7 +274,7 @@ func (s *Server) add(c *Conn) bool {
 
 func (s *Server) remove(c *Conn) {
 	if s.opts.Steering != nil {
-		s.opts.Steering.Closed(c.worker)
+		s.opts.Steering.Closed(c.worker.index)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()

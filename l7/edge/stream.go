@@ -13,7 +13,9 @@ import (
 // stream is a link that a goroutine reads. TLS needs one, because crypto/tls pulls its input,
 // and a poller that pushes would pile it up meanwhile.
 type stream struct {
+	// conn is outlet, or TLS over it.
 	conn, socket net.Conn
+	outlet       *outlet
 	// detached is set by detach, which then waits for the reader to close stopped.
 	detached atomic.Bool
 	stopped  chan struct{}
@@ -26,17 +28,23 @@ func adopt(fd int) (net.Conn, error) {
 	return net.FileConn(file)
 }
 
-func (s *Server) serveStream(fd, worker int, peer netip.AddrPort) {
+func (s *Server) serveStream(fd int, w *worker, peer netip.AddrPort) {
 	socket, err := adopt(fd)
 	if err != nil {
 		s.acceptErrors.Inc()
 		return
 	}
-	link := &stream{conn: socket, socket: socket, stopped: make(chan struct{})}
-	if s.opts.TLS != nil {
-		link.conn = tls.Server(socket, s.opts.TLS)
+	out, err := newOutlet(socket)
+	if err != nil {
+		s.acceptErrors.Inc()
+		socket.Close()
+		return
 	}
-	c := newConn(s, worker, peer)
+	link := &stream{conn: out, socket: socket, outlet: out, stopped: make(chan struct{})}
+	if s.opts.TLS != nil {
+		link.conn = tls.Server(out, s.opts.TLS)
+	}
+	c := newConn(w, peer)
 	c.open(link)
 	s.background.Go(func() {
 		link.readInto(c)
@@ -53,7 +61,7 @@ func (s *stream) readInto(c *Conn) {
 	for {
 		n, err := s.conn.Read(buffer)
 		if n > 0 && c.feed(buffer[:n]) {
-			go c.serve()
+			go c.serve(nil)
 		}
 		var notTLS tls.RecordHeaderError
 		if errors.As(err, &notTLS) && notTLS.Conn != nil {
@@ -66,30 +74,28 @@ func (s *stream) readInto(c *Conn) {
 	}
 }
 
-func (s *stream) write(parts [][]byte, timeout time.Duration) error {
-	_ = s.conn.SetWriteDeadline(time.Now().Add(timeout))
+func (s *stream) write(parts [][]byte) error {
 	for _, part := range parts {
 		if len(part) == 0 {
 			continue
 		}
-		if _, err := s.conn.Write(part); errors.Is(err, os.ErrDeadlineExceeded) {
-			return ErrClientStalled
-		} else if err != nil {
+		s.outlet.expect(len(part))
+		if _, err := s.conn.Write(part); err != nil {
 			return err
 		}
 	}
-	return nil
+	return s.outlet.state()
 }
 
-func (s *stream) offer(message []byte) {
-	if s.write([][]byte{message}, 100*time.Millisecond) != nil {
-		s.socket.Close()
-	}
-}
+func (s *stream) flush() error { return s.outlet.flush() }
 
 func (s *stream) closeWrite() {
 	if secure, ok := s.conn.(*tls.Conn); ok {
 		_ = secure.CloseWrite()
+		_ = s.socket.SetWriteDeadline(time.Now().Add(lingerTime))
+		for err := s.outlet.state(); errors.Is(err, errFull); {
+			err = s.outlet.flush()
+		}
 	}
 	if tcp, ok := s.socket.(*net.TCPConn); ok {
 		_ = tcp.CloseWrite()
@@ -107,6 +113,7 @@ func (s *stream) detach() (Duplex, error) {
 	s.detached.Store(true)
 	_ = s.conn.SetReadDeadline(time.Unix(1, 0))
 	<-s.stopped
+	s.outlet.block()
 	if err := s.conn.SetDeadline(time.Time{}); err != nil {
 		s.socket.Close()
 		return nil, err

@@ -12,6 +12,8 @@ import (
 
 	"github.com/cloudwego/netpoll"
 	"golang.org/x/sys/unix"
+
+	"warmpath/l7/loop"
 )
 
 const (
@@ -25,9 +27,10 @@ const (
 	probeAfterSeconds, probeEverySeconds, probes = 60, 15, 4
 )
 
-// worker is one listener with its netpoll event loop. It is the loop's netpoll.Listener.
+// worker is one listener, and the loop that carries its connections' streams. It is the
+// netpoll.Listener of an acceptor of its own.
 //
-// The loop watches gate, an epoll descriptor that holds the real listener. Taking the listener
+// That watches gate, an epoll descriptor that holds the real listener. Taking the listener
 // out of it stops accepting, which netpoll itself only does together with closing connections.
 type worker struct {
 	server *Server
@@ -35,7 +38,9 @@ type worker struct {
 	addr   net.Addr
 	socket syscall.RawConn
 	gate   int
-	loop   netpoll.EventLoop
+
+	acceptor netpoll.EventLoop
+	loop     *loop.Loop
 
 	watched     chan struct{}
 	markWatched func()
@@ -62,7 +67,7 @@ func startWorker(s *Server, index int, listener net.Listener) (*worker, error) {
 	if err := w.socket.Control(probeSilentClients); err != nil {
 		return nil, err
 	}
-	if w.loop, err = netpoll.NewEventLoop(onRequest, netpoll.WithOnPrepare(w.prepare)); err != nil {
+	if w.acceptor, err = netpoll.NewEventLoop(onRequest, netpoll.WithOnPrepare(w.prepare)); err != nil {
 		return nil, err
 	}
 	if w.gate, err = unix.EpollCreate1(unix.EPOLL_CLOEXEC); err != nil {
@@ -71,13 +76,27 @@ func startWorker(s *Server, index int, listener net.Listener) (*worker, error) {
 	if err := w.control(unix.EPOLL_CTL_ADD); err != nil {
 		return nil, errors.Join(err, w.Close())
 	}
+	if err := w.startLoop(); err != nil {
+		return nil, errors.Join(err, w.Close())
+	}
 	s.background.Go(func() {
-		if err := w.loop.Serve(w); err != nil {
+		if err := w.acceptor.Serve(w); err != nil {
 			s.opts.Logger.Error("a worker stopped", "worker", index, "error", err)
 		}
 	})
 	<-w.watched
 	return w, nil
+}
+
+func (w *worker) startLoop() (err error) {
+	if w.loop, err = loop.New(); err != nil {
+		return err
+	}
+	set, label := w.server.opts.Metrics, fmt.Sprintf(`{worker="%d"}`, w.index)
+	set.GetOrCreateGauge("warmpath_loop_streams"+label, func() float64 { return float64(w.loop.Tasks()) })
+	set.GetOrCreateGauge("warmpath_loop_events_total"+label, func() float64 { return float64(w.loop.Events()) })
+	w.server.background.Go(w.loop.Run)
+	return nil
 }
 
 // probeSilentClients sets a listener's options, which its connections inherit. They work without them.
@@ -120,9 +139,9 @@ func (w *worker) Accept() (net.Conn, error) {
 	case err != nil:
 		w.pause(err)
 	case w.server.opts.TLS != nil:
-		w.server.serveStream(fd, w.index, peer)
+		w.server.serveStream(fd, w, peer)
 	default:
-		w.arriving = newConn(w.server, w.index, peer)
+		w.arriving = newConn(w, peer)
 		return accepted{fd: fd, local: w.addr, remote: net.TCPAddrFromAddrPort(peer)}, nil
 	}
 	return nil, nil
@@ -189,13 +208,14 @@ func (w *worker) stopAccepting() {
 		if err != nil {
 			return
 		}
-		w.server.serveStream(fd, w.index, peer)
+		w.server.serveStream(fd, w, peer)
 	}
 }
 
 func (w *worker) close() {
 	// Every connection has gone by now, so this doesn't wait.
-	_ = w.loop.Shutdown(context.Background())
+	_ = w.acceptor.Shutdown(context.Background())
+	w.loop.Close()
 }
 
 // accepted hands a descriptor to netpoll, which calls only these three methods.

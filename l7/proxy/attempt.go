@@ -70,20 +70,36 @@ func errFailed(o router.Outcome) *openai.Error {
 }
 
 // attempt reserves an endpoint, sends it the request and relays its response. It returns neither a
-// failure nor an error if the client has had its answer.
+// failure nor an error if the client has had its answer, or is getting it.
 func (x *exchange) attempt(ctx context.Context) (failure, *openai.Error) {
 	l := &x.first
 	decode, err := x.reserve(ctx, l)
 	if err != nil {
 		return failure{}, err
 	}
-	defer l.cancel()
+	x.decode = decode
+	defer x.endAttempt()
 	x.countCopies(0)
 	if decode != nil {
-		defer decode.cancel()
 		return x.split(ctx, l, decode)
 	}
 	return x.complete(l, x.plan.Body), nil
+}
+
+// endAttempt gives back whatever the attempt's legs still hold, unless its stream is bound for a loop.
+// It is every attempt's one deferred call.
+func (x *exchange) endAttempt() {
+	if x.delivery.flowing {
+		return
+	}
+	if x.stopPrefill != nil {
+		x.stopPrefill()
+	}
+	if x.decode != nil {
+		x.decode.cancel()
+	}
+	x.first.cancel()
+	x.decode, x.stopPrefill = nil, nil
 }
 
 // reserve takes the attempt's lease, and returns a decode leg too if that lease only prefills.
@@ -137,62 +153,7 @@ func (x *exchange) complete(l *leg, body []byte) failure {
 		x.tunnel(l, first)
 		return failure{}
 	}
-	return x.relay(l, first)
-}
-
-// relay takes over from the head of the engine's response.
-func (x *exchange) relay(l *leg, first []byte) failure {
-	s, conn := &x.stream, l.source.Conn
-	if conn.Response.Status >= 300 {
-		conn.StopUpload()
-	}
-	var loans *stream.Loans
-	if x.proxy.opts.Engines.Relay != nil {
-		loans = &stream.Loans{Context: l.ctx, Client: x.conn, Metrics: x.proxy.opts.Metrics}
-	}
-	status := conn.Response.Status
-	x.relaying, x.fields = l, x.engineFields(&conn.Response)
-	s.Begin(&conn.Response, x.fields, x.plan.Route, x)
-	step := stream.Relay(s, s.Feed(first), &l.source, loans)
-	refused := step == stream.Refused
-	if refused {
-		l.Finish(router.Outcome{End: router.Answered, Status: s.Status(), TooLong: s.TooLong()})
-		if l.ctx.Err() == nil && x.plan.Retry(&l.Lease) {
-			x.keep(s.Keep(), s.Status())
-			l.hangUp(s.Drained())
-			return failure{leg: l, granted: true}
-		}
-		step = stream.Relay(s, s.Pass(), &l.source, nil)
-	}
-
-	outcome := router.Outcome{End: router.Answered}
-	switch step {
-	case stream.Failed:
-		outcome = l.interrupted(router.Broken, s.Err())
-	case stream.ClientGone:
-		outcome.End = router.ClientLeft
-	}
-	outcome.Status, outcome.Committed = s.Status(), s.Committed()
-	outcome.SetUsage(&s.Usage)
-	// The lease and the connection go back before the last write, so that the client's next request finds them.
-	buffer := conn.KeepBuffer()
-	defer buffer.Free()
-	l.hangUp(s.Drained())
-	l.Finish(outcome)
-	if outcome.CachedOmitted && !l.Outcome().CachedOmitted {
-		s.Usage.CachedKnown = true
-	}
-	if step != stream.Ended && !s.Committed() {
-		return failure{leg: l, denied: refused}
-	}
-	x.noteStatus(status, s.Status())
-	x.record.EndedBy = record.Ending(outcome.End)
-	if step == stream.Ended {
-		x.wrote(s.Finish())
-	} else {
-		x.response.Abort()
-	}
-	return failure{}
+	return x.delivery.begin(x, l, first)
 }
 
 func (x *exchange) keep(a *stream.Answer, status int) {
@@ -208,25 +169,3 @@ func (x *exchange) noteStatus(own, meant int) {
 		x.record.StreamError = meant
 	}
 }
-
-// Committed implements stream.Observer. With no retry to come, the request's body is let go.
-func (x *exchange) Committed() {
-	x.dropPlan()
-	if l := x.relaying; l.source.Conn.Uploaded() && !x.stream.Whole() {
-		x.conn.ReleaseBody()
-	}
-}
-
-// FirstToken implements stream.Observer.
-func (x *exchange) FirstToken() {
-	x.record.TTFT = x.relaying.FirstToken()
-	if x.record.TTFT > 0 {
-		x.proxy.opts.Recorder.FirstToken(x.record.TTFT)
-	}
-}
-
-// Progress implements stream.Observer.
-func (x *exchange) Progress() { x.relaying.Progress() }
-
-// Created implements stream.Observer.
-func (x *exchange) Created(id string) { x.relaying.Created(id) }

@@ -11,18 +11,13 @@ import (
 
 // BenchmarkRequest passes whole chats between bare sockets, which allocate nothing themselves.
 func BenchmarkRequest(b *testing.B) {
-	must := func(err error) {
-		if err != nil {
-			b.Fatal(err)
-		}
-	}
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	must(err)
+	must(b, err)
 	defer listener.Close()
 	r := newRig(b, 0)
 	r.addMember(listener.Addr().String())
 	client, err := net.Dial("tcp", strings.TrimPrefix(r.url, "http://"))
-	must(err)
+	must(b, err)
 	defer client.Close()
 
 	// Each message ends with the only dollar sign in it.
@@ -35,19 +30,19 @@ func BenchmarkRequest(b *testing.B) {
 	b.ReportAllocs()
 	for b.Loop() {
 		_, err := client.Write(request)
-		must(err)
+		must(b, err)
 		if engine == nil {
 			engine, err = listener.Accept()
-			must(err)
+			must(b, err)
 			defer engine.Close()
 			fromProxy.Reset(engine)
 		}
 		_, err = fromProxy.ReadSlice('$')
-		must(err)
+		must(b, err)
 		_, err = engine.Write(response)
-		must(err)
+		must(b, err)
 		got, err := toClient.ReadSlice('$')
-		if must(err); !bytes.Contains(got, []byte("200 OK")) {
+		if must(b, err); !bytes.Contains(got, []byte("200 OK")) {
 			b.Fatalf("the client got %q", got)
 		}
 	}

@@ -15,7 +15,7 @@ import (
 // maxKeptBytes bounds the scratch space that a pooled object keeps.
 const maxKeptBytes = 4 << 10
 
-// exchange is one request and its response. One goroutine owns it.
+// exchange is one request and its response. One goroutine or loop has it at a time.
 type exchange struct {
 	visit
 	response edge.Response
@@ -38,18 +38,28 @@ type visit struct {
 	inflated bool
 	// plan is nil once the request can't be sent again.
 	plan *router.Plan
-	// relaying is the leg whose response the stream has, and kept the last error that was retried.
-	relaying *leg
-	kept     *keptAnswer
-	record   record.Record
+	// decode is the second leg of a split attempt. stopPrefill is set if the first runs beside it.
+	decode      *leg
+	stopPrefill func()
+	delivery    delivery
+	// kept is the last error that was retried.
+	kept   *keptAnswer
+	record record.Record
 }
 
 // Serve implements edge.Handler.
-func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
+func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) edge.Next {
 	x := p.exchanges.Get().(*exchange)
 	x.visit = visit{proxy: p, conn: c, request: r, id: router.RequestID(&r.Request, &x.idSpace)}
 	x.record.EndedBy, x.record.CachedTokens = record.EndedComplete, -1
 	x.response.Reset(c)
+	return x.run(x.serve)
+}
+
+// run does a request's work up to its end, or until a loop can carry its stream. The goroutine is
+// then free, and delivery.Continue calls run again.
+func (x *exchange) run(work func() *openai.Error) (next edge.Next) {
+	p := x.proxy
 	defer func() {
 		if cause := recover(); cause != nil {
 			p.panics.Inc()
@@ -57,10 +67,15 @@ func (p *Proxy) Serve(c *edge.Conn, r *edge.Request) (keepAlive bool) {
 			x.record.EndedBy = record.EndedBalancer
 			x.refuse(openai.Errorf(http.StatusInternalServerError, "internal_error", "warmpath failed on this request; its log has the cause"))
 		}
-		keepAlive = x.response.KeepAlive()
+		if x.delivery.flowing {
+			next = edge.Suspend
+			x.delivery.flow.Start(x.conn.Loop())
+			return
+		}
+		next = x.response.Next()
 		x.finish()
 	}()
-	if err := x.serve(); err != nil {
+	if err := work(); err != nil {
 		x.refuse(err)
 	}
 	return
@@ -95,6 +110,9 @@ func (x *exchange) serve() (err *openai.Error) {
 	x.plan = x.proxy.plans.Get().(*router.Plan)
 	if err := routing.Plan(x.conn.Context(), &router.Request{Access: x.access, Head: &r.Request, Body: r.Body, Received: r.Received}, x.plan); err != nil {
 		return err
+	}
+	if x.plan.Streamed {
+		x.conn.OpenStream()
 	}
 	return x.forward(x.conn.Context())
 }

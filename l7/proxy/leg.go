@@ -34,7 +34,7 @@ func (l *leg) Reset() {
 	l.call = call{head: l.head[:0]}
 }
 
-// cancel gives back whatever the leg still holds. It is every attempt's one deferred call.
+// cancel gives back whatever the leg still holds.
 func (l *leg) cancel() {
 	l.hangUp(false)
 	end := router.Cancelled

@@ -2,7 +2,7 @@
 //
 // A request reads top to bottom in exchange.go. The router plans it, and leases an endpoint for each
 // attempt (attempt.go). An attempt holds one leg (leg.go), or two when prefill and decode are split
-// (split.go), and its response goes to the client through package stream.
+// (split.go), and its response goes to the client through package stream (delivery.go).
 package proxy
 
 import (

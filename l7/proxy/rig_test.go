@@ -33,6 +33,10 @@ type rig struct {
 	scheduler *scheduler.Scheduler
 	caller    *Engines
 	recorder  *record.Recorder
+	metrics   *metrics.Set
+	server    *edge.Server
+	front     *net.TCPListener
+	stopped   bool
 	url       string
 	client    *http.Client
 	engines   []*engine.Server
@@ -57,11 +61,14 @@ func (r *rig) addMember(address string) {
 	r.Update(router.Update{Changed: r.members})
 }
 
-func newRig(t testing.TB, engines int) *rig {
+func newRig(t testing.TB, engines int) *rig { return newRigWith(t, engines, edge.Options{}) }
+
+// newRigWith takes the edge's TLS and limits.
+func newRigWith(t testing.TB, engines int, opts edge.Options) *rig {
 	t.Helper()
 	logger, set := slog.New(slog.DiscardHandler), metrics.NewSet()
 	r := &rig{
-		t: t, client: &http.Client{Transport: &http.Transport{}}, caller: NewEngines(nil, logger, set), recorder: record.NewRecorder(set),
+		t: t, metrics: set, client: &http.Client{Transport: &http.Transport{}}, caller: NewEngines(nil, logger, set), recorder: record.NewRecorder(set),
 		scheduler: scheduler.New(scheduler.Options{Policy: scheduler.PolicyLeastLoad}),
 	}
 	r.Router = router.New(router.Options{Scheduler: r.scheduler, Tokenizer: noTokenizer{}, Caller: r.caller, Logger: logger})
@@ -75,8 +82,9 @@ func newRig(t testing.TB, engines int) *rig {
 	if err != nil {
 		t.Fatal(err)
 	}
-	server, err := edge.Start(edge.Options{Handler: handler, Listeners: []net.Listener{listener}, Logger: logger})
-	if err != nil {
+	r.front = listener.(*net.TCPListener)
+	opts.Handler, opts.Listeners, opts.Logger, opts.Metrics = handler, []net.Listener{listener}, logger, set
+	if r.server, err = edge.Start(opts); err != nil {
 		t.Fatal(err)
 	}
 	r.url = "http://" + listener.Addr().String()
@@ -87,7 +95,7 @@ func newRig(t testing.TB, engines int) *rig {
 		r.client.CloseIdleConnections()
 		grace, cancel := context.WithTimeout(ctx, 20*time.Second)
 		defer cancel()
-		if err := server.Shutdown(grace, 0); err != nil {
+		if err := r.shutdown(grace); err != nil {
 			t.Error(err)
 		}
 		stop()
@@ -100,6 +108,15 @@ func newRig(t testing.TB, engines int) *rig {
 		}
 	})
 	return r
+}
+
+// shutdown stops the edge, unless it has been called before.
+func (r *rig) shutdown(grace context.Context) error {
+	if r.stopped {
+		return nil
+	}
+	r.stopped = true
+	return r.server.Shutdown(grace, 0)
 }
 
 // hold takes n leases on a target until the test ends.

@@ -58,25 +58,23 @@ func (x *exchange) splitAtOnce(ctx context.Context, prefill, decode *leg) (failu
 		ok      bool
 		route   = x.plan.Route
 	)
-	stop := func() {
+	x.stopPrefill = func() {
+		if outcome := decode.Outcome(); outcome.End == router.Answered && outcome.Status < 300 {
+			cancel(errDecoded)
+		}
 		cancel(errOtherLeg)
 		running.Wait()
 	}
-	defer stop()
 	running.Go(func() {
 		if answer, ok = prefill.prefill(route, body); !ok {
 			cancel(errOtherLeg)
 		}
 	})
 	f := x.complete(decode, decodeBody)
-	outcome := decode.Outcome()
-	if outcome.End == router.Answered && outcome.Status < 300 {
-		cancel(errDecoded)
-	}
-	if f.leg == nil || outcome.End != router.Cancelled {
+	if f.leg == nil || decode.Outcome().End != router.Cancelled {
 		return f, nil
 	}
-	stop()
+	x.stopPrefill()
 	return x.prefillFailed(prefill, answer), nil
 }
 

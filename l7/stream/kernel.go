@@ -35,6 +35,9 @@ type Loans struct {
 	skip, backoff uint8
 }
 
+// wants reports whether the kernel may yet take the stream. l may be nil.
+func (l *Loans) wants(s *Stream) bool { return l != nil && !l.refused && s.readable }
+
 // lend leaves the stream to the kernel, if it stands where that is possible, until the engine sends
 // something that needs a read, or the read is bound to fail. An error means that the client is lost.
 func (l *Loans) lend(s *Stream, from *Source) error {
@@ -42,8 +45,9 @@ func (l *Loans) lend(s *Stream, from *Source) error {
 		return nil
 	}
 	kernel := from.Conn.Kernel()
-	var readable bool
-	from.Conn.Unpolled(func() { readable = l.watch(kernel, s.observer, &from.silence) })
+	// The runtime's poller would be woken for every event that the kernel relays, which only costs time.
+	_, _ = from.Conn.Unpoll()
+	readable := l.watch(kernel, s.observer, &from.silence)
 
 	var relayed int
 	err := l.Client.AwaitSent(func(timeout time.Duration) (err error) {
@@ -64,8 +68,6 @@ func (l *Loans) lend(s *Stream, from *Source) error {
 	if readable {
 		from.silence.Heard(now)
 	}
-	// The socket lost its deadline when it left the poller.
-	from.armed = time.Time{}
 	from.arm(now, time.Time{})
 	return nil
 }
@@ -73,7 +75,7 @@ func (l *Loans) lend(s *Stream, from *Source) error {
 // start reports whether the kernel now has the stream. It never has it before the first token,
 // which the scheduler must hear of.
 func (l *Loans) start(s *Stream, from *Source) bool {
-	if l.refused || !s.readable || !s.generating || !from.silence.lookUntil.IsZero() {
+	if !s.generating || !from.silence.lookUntil.IsZero() {
 		return false
 	}
 	kernel := from.Conn.Kernel()

@@ -19,6 +19,9 @@ type Source struct {
 	// armed is the socket's deadline. It moves only when it has passed or must come sooner, which
 	// spares each event a timer.
 	armed time.Time
+	// steady is set once an answer flows without heartbeats. Its deadline then only moves later, and
+	// needs no arming until it passes.
+	steady bool
 }
 
 // NewSource is for a connection on which a request is about to be sent.
@@ -87,35 +90,51 @@ func (s *Source) ReadAll(data []byte, limit int) (body []byte, drained bool, err
 	}
 }
 
+// feed gives a stream the result of a read.
+func (s *Source) feed(to *Stream, data []byte, err error) Step {
+	switch {
+	case err == nil:
+		return to.Feed(data)
+	case s.goesOn(err):
+		return More
+	}
+	return to.Fail(err)
+}
+
+// pace comes before each wait for the engine. It does what the time has made due, and arms the next
+// deadline. read is set if the last wait brought bytes.
+func (s *Source) pace(to *Stream, now time.Time, read bool) Step {
+	if read && to.heard {
+		s.silence.Heard(now)
+	}
+	if s.steady {
+		return More
+	}
+	step, next := to.Tick(now)
+	if step == More {
+		s.arm(now, next)
+		s.steady = to.generating && next.IsZero()
+	}
+	return step
+}
+
 // Relay drives a stream from a source for as long as its step is More, and returns the step that
-// follows. loans may be nil.
+// follows. That is Flowing as soon as flow can take over, unless the kernel may. loans and flow may be nil.
 //
 // Each read is written before the next is made, so a slow client slows the engine.
-func Relay(s *Stream, step Step, from *Source, loans *Loans) Step {
-	// Once an answer flows without heartbeats, its deadline only moves later, and needs no arming until it passes.
-	for read, flowing := true, false; step == More; {
-		now := time.Now()
-		if read && s.heard {
-			from.silence.Heard(now)
+func Relay(s *Stream, step Step, from *Source, loans *Loans, flow *Flow) Step {
+	for read := true; step == More; {
+		if step = from.pace(s, time.Now(), read); step != More {
+			break
 		}
-		if !flowing {
-			var next time.Time
-			if step, next = s.Tick(now); step != More {
-				break
-			}
-			from.arm(now, next)
-			flowing = s.generating && next.IsZero()
-		}
-		if loans != nil && loans.lend(s, from) != nil {
+		if loans.wants(s) && loans.lend(s, from) != nil {
 			return ClientGone
 		}
-		data, err := from.Conn.Read()
-		read = err == nil
-		if read {
-			step = s.Feed(data)
-		} else if !from.goesOn(err) {
-			step = s.Fail(err)
+		if flow != nil && flow.takes() && !loans.wants(s) {
+			return Flowing
 		}
+		data, err := from.Conn.Read()
+		step, read = from.feed(s, data, err), err == nil
 	}
 	return step
 }

@@ -4,7 +4,8 @@
 // told the time, and it writes to a Client. It holds back the start of a response until it knows
 // that this is an answer and not an error, so that the request can still go elsewhere.
 // Silence (silence.go) decides when an engine has been quiet for too long. The drivers are Relay
-// (relay.go), which reads a socket, and the loans to the kernel (kernel.go).
+// (relay.go), which waits on a goroutine, Flow (flow.go), which runs on an event loop, and the loans to
+// the kernel (kernel.go).
 package stream
 
 import (
@@ -62,6 +63,8 @@ const (
 	Failed
 	// ClientGone means that a write failed.
 	ClientGone
+	// Flowing comes only from Relay, and means that a loop can carry the stream. Start its Flow.
+	Flowing
 )
 
 // Options pace a Stream.

@@ -2,6 +2,7 @@
 package upstream
 
 import (
+	"cmp"
 	"context"
 	"crypto/tls"
 	"errors"
@@ -94,12 +95,24 @@ func (a Address) Hostname() string {
 	return a.Host()
 }
 
-// Dial connects, and completes the TLS handshake if there is one. config may be nil.
-func (a Address) Dial(ctx context.Context, config *tls.Config) (net.Conn, error) {
+// dial connects, and completes the TLS handshake if there is one. config may be nil.
+func (a Address) dial(ctx context.Context, config *tls.Config) (*Conn, error) {
 	var dialer net.Dialer
 	dialer.SetMultipathTCP(false)
-	if !a.TLS {
-		return dialer.DialContext(ctx, a.Network, a.Location)
+	plain, err := dialer.DialContext(ctx, a.Network, a.Location)
+	if err != nil {
+		return nil, err
 	}
-	return (&tls.Dialer{NetDialer: &dialer, Config: config}).DialContext(ctx, a.Network, a.Location)
+	c, err := newConn(plain)
+	if err != nil || !a.TLS {
+		return c, err
+	}
+	if config = config.Clone(); config == nil {
+		config = new(tls.Config)
+	}
+	config.ServerName = cmp.Or(config.ServerName, a.Hostname())
+	if err := c.handshake(ctx, config); err != nil {
+		return nil, err
+	}
+	return c, nil
 }

@@ -1,6 +1,7 @@
 package upstream
 
 import (
+	"context"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -10,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -37,19 +37,18 @@ var ErrInterrupted = errors.New("the request was cancelled")
 // called from another.
 //
 // It waits on the Go runtime's poller, which runs the waiting goroutine on the thread that saw
-// the event, and it holds no buffer while it waits.
+// the event, and it holds no buffer while it waits. After Unpoll the caller does the waiting.
 type Conn struct {
 	// Response is filled by ReadHead. Its slices are valid until the next Read.
 	Response http1.Response
 	// Reused is set when the connection has carried an earlier request.
 	Reused bool
 
+	// conn is socket, or TLS over it.
 	conn   net.Conn
-	socket syscall.RawConn
+	socket socket
 	secure bool
 	kernel *relay.Engine
-	// replacing is held to change conn, and by Interrupt to use it.
-	replacing sync.Mutex
 
 	// tryRead, tryWrite and tryPeek are bound once, so that using them allocates nothing.
 	// They pass their arguments and results through the fields after them.
@@ -70,27 +69,21 @@ type Conn struct {
 	interim     int
 	received    bool
 	idleSince   time.Time
-	// interrupted is written by Interrupt.
-	interrupted atomic.Bool
 }
 
-func newConn(conn net.Conn) (*Conn, error) {
-	c := &Conn{conn: conn}
-	plain := conn
-	if secure, ok := conn.(*tls.Conn); ok {
-		c.secure, plain = true, secure.NetConn()
-	}
-	socket, err := plain.(syscall.Conn).SyscallConn()
+func newConn(plain net.Conn) (*Conn, error) {
+	raw, err := plain.(syscall.Conn).SyscallConn()
 	if err != nil {
-		conn.Close()
+		plain.Close()
 		return nil, fmt.Errorf("use the new connection: %w", err)
 	}
-	c.socket = socket
+	c := &Conn{socket: socket{polled: plain.(polledConn), raw: raw, local: plain.LocalAddr(), remote: plain.RemoteAddr()}}
+	c.conn = &c.socket
 	c.tryRead = func(fd uintptr) bool {
 		c.takeBuffer()
 		c.n, c.err = rawio.Read(fd, c.buffer[:])
 		if c.err == syscall.EAGAIN { //nolint:errorlint // a bare errno
-			c.dropBuffer()
+			c.DropBuffer()
 			return false
 		}
 		return true
@@ -100,19 +93,31 @@ func newConn(conn net.Conn) (*Conn, error) {
 	return c, nil
 }
 
+// handshake puts TLS on a new connection, or closes it.
+func (c *Conn) handshake(ctx context.Context, config *tls.Config) error {
+	secure := tls.Client(&c.socket, config)
+	c.conn, c.secure = secure, true
+	err := secure.HandshakeContext(ctx)
+	if err != nil {
+		c.socket.Close()
+	}
+	return err
+}
+
 // quiet reports whether an idle connection is still open and has nothing to read. Bytes that
 // nobody asked for would otherwise be taken for the next client's response.
 func (c *Conn) quiet() bool {
-	return c.socket.Control(c.tryPeek) == nil && errors.Is(c.err, syscall.EAGAIN)
+	return c.socket.control(c.tryPeek) == nil && errors.Is(c.err, syscall.EAGAIN)
 }
 
 // Send starts a request. What the socket doesn't take at once is sent in the background, because
 // an engine may answer before it has read everything, so the bytes must stay as they are until
 // Uploaded, StopUpload or Close. A failure shows when the response is read.
 func (c *Conn) Send(parts ...[]byte) {
+	c.socket.repoll()
 	c.unsent, c.uploadFailed, c.interim = append(c.parts[:0], parts...), false, 0
 	if !c.secure {
-		c.uploadFailed = c.socket.Control(c.tryWrite) != nil || c.err != nil && !errors.Is(c.err, syscall.EAGAIN)
+		c.uploadFailed = c.socket.control(c.tryWrite) != nil || c.err != nil && !errors.Is(c.err, syscall.EAGAIN)
 	}
 	if len(c.unsent) > 0 && !c.uploadFailed {
 		rest, done := net.Buffers(slices.Clone(c.unsent)), make(chan struct{})
@@ -153,32 +158,52 @@ func (c *Conn) StopUpload() {
 }
 
 // SetDeadline makes reads return os.ErrDeadlineExceeded at t. They can go on after a later one.
-func (c *Conn) SetDeadline(t time.Time) {
-	_ = c.conn.SetReadDeadline(t)
-	if c.interrupted.Load() {
-		_ = c.conn.SetReadDeadline(longAgo)
-	}
-}
+func (c *Conn) SetDeadline(t time.Time) { _ = c.socket.SetReadDeadline(t) }
 
-// Interrupt makes the current read and all later ones fail.
-func (c *Conn) Interrupt() {
-	c.interrupted.Store(true)
-	c.replacing.Lock()
-	defer c.replacing.Unlock()
-	_ = c.conn.SetReadDeadline(longAgo)
-}
+// Interrupt makes the current read and all later ones fail. An unpolled descriptor becomes readable.
+func (c *Conn) Interrupt() { c.socket.interrupt() }
 
 // Received reports whether any byte has arrived since Send.
 func (c *Conn) Received() bool { return c.received }
 
 // Read waits for bytes, which are valid until the next call. It returns io.EOF at a clean close.
 func (c *Conn) Read() ([]byte, error) {
+	c.socket.repoll()
 	if c.secure {
 		c.takeBuffer()
 		c.n, c.err = c.conn.Read(c.buffer[:])
-	} else if err := c.socket.Read(c.tryRead); err != nil {
+	} else if err := c.socket.raw.Read(c.tryRead); err != nil {
 		c.n, c.err = 0, err
 	}
+	return c.result()
+}
+
+// Unpoll takes the connection out of the runtime's poller until the next Read, and returns its
+// descriptor for that time. The upload must be over. It fails if descriptors have run out.
+func (c *Conn) Unpoll() (fd int, err error) {
+	c.DropBuffer()
+	err = c.socket.unpoll()
+	return c.socket.fd, err
+}
+
+// ReadNow is Read for an unpolled connection. It returns os.ErrDeadlineExceeded if nothing has arrived.
+func (c *Conn) ReadNow() ([]byte, error) {
+	if c.socket.interrupted.Load() {
+		return nil, ErrInterrupted
+	}
+	c.takeBuffer()
+	if c.n, c.err = c.conn.Read(c.buffer[:]); c.n == 0 {
+		c.DropBuffer()
+	}
+	return c.result()
+}
+
+// Buffered reports whether bytes can wait in TLS or in the kernel relay, so that only ReadNow, and not
+// the descriptor's readiness, tells whether there are any.
+func (c *Conn) Buffered() bool { return c.secure || c.kernel != nil }
+
+// result is that of the read that has just set n and err.
+func (c *Conn) result() ([]byte, error) {
 	if c.kernel != nil {
 		if err := c.kernel.Received(c.n); err != nil {
 			return nil, err
@@ -188,7 +213,7 @@ func (c *Conn) Read() ([]byte, error) {
 	case c.n > 0:
 		c.received = true
 		return c.buffer[:c.n], nil
-	case c.interrupted.Load():
+	case c.socket.interrupted.Load():
 		return nil, ErrInterrupted
 	case c.err == nil:
 		return nil, io.EOF
@@ -241,15 +266,13 @@ func (c *Conn) NetConn() net.Conn { return c.conn }
 // Close ends the connection, which is how an engine is told to stop generating.
 func (c *Conn) Close() {
 	c.StopUpload()
-	if secure, ok := c.conn.(*tls.Conn); ok {
-		// A TLS goodbye could wait on an engine that has stopped reading.
-		secure.NetConn().Close()
-	} else if c.kernel != nil {
+	if c.kernel != nil {
 		c.closeAttached()
 	} else {
-		c.conn.Close()
+		// A TLS goodbye could wait on an engine that has stopped reading.
+		c.socket.Close()
 	}
-	c.dropBuffer()
+	c.DropBuffer()
 }
 
 func (c *Conn) takeBuffer() {
@@ -278,4 +301,5 @@ func (c *Conn) KeepBuffer() Buffer {
 	return b
 }
 
-func (c *Conn) dropBuffer() { c.KeepBuffer().Free() }
+// DropBuffer lets go of the bytes last read.
+func (c *Conn) DropBuffer() { c.KeepBuffer().Free() }

@@ -72,10 +72,8 @@ func (p *Pool) dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
 	var c *Conn
 	done := make(chan error)
 	go func() {
-		conn, err := p.address.Dial(ctx, p.tlsConfig.Load())
-		if err == nil {
-			c, err = newConn(conn)
-		}
+		var err error
+		c, err = p.address.dial(ctx, p.tlsConfig.Load())
 		done <- err
 	}()
 	err := <-done
@@ -85,11 +83,11 @@ func (p *Pool) dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
 // Put takes back a connection whose response was read to its very end, and that nothing can
 // interrupt any more.
 func (p *Pool) Put(c *Conn, now time.Time) {
-	if !c.Uploaded() || c.uploadFailed {
+	if !c.Uploaded() || c.uploadFailed || c.socket.lostWrite {
 		c.Close()
 		return
 	}
-	c.dropBuffer()
+	c.DropBuffer()
 	c.idleSince, c.Reused, c.received = now, true, false
 	p.mu.Lock()
 	kept := !p.closed && len(p.idle) < maxIdle
