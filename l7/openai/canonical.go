@@ -98,8 +98,10 @@ func (w *writer) word(s string) {
 func (w *writer) prompt() {
 	r := w.request
 	for f, raw := range r.fields[:fieldModel] {
+		if raw == nil {
+			continue
+		}
 		switch first := firstItem(raw); {
-		case raw == nil:
 		case field(f) == fieldTools, field(f) == fieldFunctions:
 			if first != 0 {
 				w.tools(raw)
@@ -198,8 +200,7 @@ type pair struct {
 
 // item writes the next value, which is mostly a message or one of its parts, and returns its role.
 // follows says, before and after, whether its list has had an item that the engines keep.
-// The cursor goes in and out by value. A pointer would move it to the heap whenever a profile-guided
-// build inlines this recursion.
+// The cursor goes in and out by value, which keeps it off the heap however this recursion is inlined.
 func (w *writer) item(c cursor, depth int, follows bool) (after cursor, role string, _ bool) {
 	c.peek()
 	start := c.pos

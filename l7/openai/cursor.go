@@ -86,14 +86,9 @@ func (c *cursor) key() string {
 		c.fail("expected a key in double quotes")
 		return ""
 	}
-	// Most keys are a few plain bytes, for which a call into sonic costs more than it saves.
 	var key string
-	end := c.pos + 1
-	for end < len(c.data) && end < c.pos+32 && c.data[end] != '"' && c.data[end] != '\\' {
-		end++
-	}
-	if end < len(c.data) && c.data[end] == '"' {
-		key, c.pos = view(c.data[c.pos+1:end]), end+1
+	if n := shortString(c.data[c.pos:]); n > 0 {
+		key, c.pos = view(c.data[c.pos+1:c.pos+n-1]), c.pos+n
 	} else {
 		key, _ = text(c.value())
 	}
@@ -111,6 +106,8 @@ func (c *cursor) value() []byte {
 	start := c.pos
 	if c.checked && first == '"' {
 		c.pos = stringEnd(c.data, start)
+	} else if n := shortValue(c.data[start:]); n > 0 {
+		c.pos += n
 	} else if !c.scan() {
 		c.walk(0)
 	}
@@ -118,6 +115,50 @@ func (c *cursor) value() []byte {
 		return nil
 	}
 	return c.data[start:c.pos]
+}
+
+// maxShortBytes bounds the values for which a call into sonic costs more than it saves.
+const maxShortBytes = 32
+
+// shortValue returns the length of the plain string, whole number or word that p starts with. It is 0
+// for any other value, and for one that it would take more than a glance to check.
+func shortValue(p []byte) int {
+	if len(p) == 0 {
+		return 0
+	}
+	switch p[0] {
+	case '"':
+		return shortString(p)
+	case 't', 'f', 'n':
+		for _, word := range [...]string{"true", "false", "null"} {
+			if len(p) >= len(word) && string(p[:len(word)]) == word {
+				return len(word)
+			}
+		}
+		return 0
+	}
+	for n, b := range p[:min(len(p), maxShortBytes)] {
+		if (b == ',' || b == '}') && (p[0] != '0' || n == 1) {
+			return n
+		}
+		if b < '0' || b > '9' {
+			break
+		}
+	}
+	return 0
+}
+
+// shortString is shortValue for what starts with a quote.
+func shortString(p []byte) int {
+	for n, b := range p[1:min(len(p), maxShortBytes)] {
+		if b == '"' {
+			return n + 2
+		}
+		if b == '\\' {
+			break
+		}
+	}
+	return 0
 }
 
 func (c *cursor) scan() bool {
@@ -212,7 +253,10 @@ func truth(raw []byte) bool {
 	case "true", "1", "1.0":
 		return true
 	}
-	s, _ := text(raw)
+	s, quoted := text(raw)
+	if !quoted {
+		return false
+	}
 	for _, word := range [...]string{"true", "1", "yes", "on", "t", "y"} {
 		if len(s) == len(word) && bytes.EqualFold([]byte(s), []byte(word)) {
 			return true
@@ -230,12 +274,21 @@ func count(raw []byte) (n int, ok bool) {
 	if s == "" || s[0] < '0' || s[0] > '9' {
 		return 0, false
 	}
+	// Nearly all are a few digits, which the general parser is slow to read.
+	for i := 0; i < 9 && '0' <= s[i] && s[i] <= '9'; i++ {
+		if n = 10*n + int(s[i]-'0'); i+1 == len(s) {
+			return n, true
+		}
+	}
 	f, err := strconv.ParseFloat(s, 64)
 	return int(min(f, 1<<40)), err == nil
 }
 
 // member returns the last value under key in an object, or nil if there is none or it is null.
 func member(object []byte, key string) (value []byte) {
+	if len(object) == 0 {
+		return nil
+	}
 	c := cursor{data: object}
 	if !c.open('{') {
 		return nil
@@ -257,6 +310,9 @@ func unlessNull(raw []byte) []byte {
 
 // firstItem returns the first byte of an array's first item, or 0.
 func firstItem(array []byte) byte {
+	if len(array) == 0 {
+		return 0
+	}
 	c := cursor{data: array}
 	if !c.open('[') || !c.more(']') {
 		return 0

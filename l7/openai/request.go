@@ -269,6 +269,9 @@ func (s *switches) judge(depth int) (tools, thinking bool) {
 
 // switchedOn reads a boolean, a number or a level. Levels that we don't know count as on.
 func switchedOn(raw []byte) bool {
+	if raw == nil {
+		return false
+	}
 	level, ok := text(raw)
 	if !ok {
 		n, _ := count(raw)

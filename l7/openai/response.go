@@ -42,8 +42,7 @@ func (u *Usage) Scan(p []byte) {
 	u.scan(p)
 }
 
-// usageKey lacks its opening quote, since a search from there would stop at every other one. It is a
-// variable because a profile-guided build has moved the conversion of a constant to the heap.
+// usageKey lacks its opening quote, since a search from there would stop at every other one.
 var usageKey = []byte(`usage"`)
 
 func (u *Usage) scan(p []byte) {
@@ -54,7 +53,10 @@ func (u *Usage) scan(p []byte) {
 		if at < 0 {
 			break
 		}
-		rest := bytes.TrimLeft(p[at+len(key):], ": \n\r\t")
+		rest := p[at+len(key):]
+		for len(rest) > 0 && (rest[0] == ':' || isSpace(rest[0])) {
+			rest = rest[1:]
+		}
 		length := objectLength(rest[:min(len(rest), 4*maxUsageBytes)])
 		switch {
 		case length > 0:
