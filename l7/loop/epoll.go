@@ -21,23 +21,21 @@ func addProcessors(n int) {
 	runtime.GOMAXPROCS(runtime.GOMAXPROCS(0) + n)
 }
 
-// waitBusy keeps the processor.
-func waitBusy(epoll int, events []unix.EpollEvent, timeout time.Duration) []unix.EpollEvent {
+// The timeouts of a wait.
+const noWait, forever = 0, ^uintptr(0)
+
+// waitRaw keeps the processor.
+func waitRaw(epoll int, events []unix.EpollEvent, timeout uintptr) []unix.EpollEvent {
 	n, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll),
-		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), milliseconds(timeout), 0, 0)
+		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), timeout, 0, 0)
 	return found(events, n, errno)
 }
 
 // waitIdle lets the runtime have the processor, so that all of an idle process can sleep.
-func waitIdle(epoll int, events []unix.EpollEvent, timeout time.Duration) []unix.EpollEvent {
+func waitIdle(epoll int, events []unix.EpollEvent) []unix.EpollEvent {
 	n, _, errno := syscall.Syscall6(unix.SYS_EPOLL_PWAIT, uintptr(epoll),
-		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), milliseconds(timeout), 0, 0)
+		uintptr(unsafe.Pointer(&events[0])), uintptr(len(events)), forever, 0, 0)
 	return found(events, n, errno)
-}
-
-// milliseconds rounds up, so that a wait never ends just before a task is due.
-func milliseconds(timeout time.Duration) uintptr {
-	return uintptr((min(max(timeout, 0), time.Hour) + time.Millisecond - 1) / time.Millisecond)
 }
 
 func found(events []unix.EpollEvent, n uintptr, errno syscall.Errno) []unix.EpollEvent {
@@ -50,7 +48,7 @@ func found(events []unix.EpollEvent, n uintptr, errno syscall.Errno) []unix.Epol
 	panic(fmt.Sprintf("a loop's epoll descriptor is unusable: %v", errno))
 }
 
-// control and ring never block, so they are raw calls too. Package rawio says why.
+// control, ring and setAlarm never block, so they are raw calls too. Package rawio says why.
 func control(epoll, operation, fd int, events uint32, slot int32) error {
 	event := unix.EpollEvent{Events: events, Fd: slot}
 	_, _, errno := syscall.RawSyscall6(unix.SYS_EPOLL_CTL, uintptr(epoll), uintptr(operation), uintptr(fd), uintptr(unsafe.Pointer(&event)), 0, 0)
@@ -63,4 +61,12 @@ func control(epoll, operation, fd int, events uint32, slot int32) error {
 func ring(bell int) {
 	one := uint64(1)
 	_, _, _ = syscall.RawSyscall(unix.SYS_WRITE, uintptr(bell), uintptr(unsafe.Pointer(&one)), unsafe.Sizeof(one))
+}
+
+func setAlarm(alarm int, delay time.Duration) {
+	setting := unix.ItimerSpec{Value: unix.NsecToTimespec(int64(delay))}
+	_, _, errno := syscall.RawSyscall6(unix.SYS_TIMERFD_SETTIME, uintptr(alarm), 0, uintptr(unsafe.Pointer(&setting)), 0, 0, 0)
+	if errno != 0 {
+		panic(fmt.Sprintf("a loop's timerfd is unusable: %v", errno))
+	}
 }

@@ -7,6 +7,7 @@
 package loop
 
 import (
+	"cmp"
 	"container/heap"
 	"errors"
 	"fmt"
@@ -23,8 +24,10 @@ const (
 	maxBatch = 128
 	// linger is how long after its last event a loop still counts as busy.
 	linger = 50 * time.Millisecond
-	// bellSlot stands for the bell in the kernel's events.
-	bellSlot = -1
+	// grain is the least time between two alarms, so that tasks which are due close together share one.
+	grain = time.Millisecond
+	// These stand for the bell and the alarm in the kernel's events.
+	bellSlot, alarmSlot = -1, -2
 )
 
 // ErrClosed is given to a task that a closed loop can't carry.
@@ -54,8 +57,9 @@ type Entry struct {
 
 // A Loop carries tasks. Run must be running, and Close ends it.
 type Loop struct {
-	// bell is an eventfd that announces arrivals.
-	epoll, bell int
+	// bell is an eventfd that announces arrivals. alarm is a timerfd, which unlike a timeout on each
+	// wait need not be set again for every event.
+	epoll, bell, alarm int
 
 	mu       sync.Mutex
 	arrivals []*Entry
@@ -70,6 +74,8 @@ type Loop struct {
 	freeSlots []int32
 	timers    timers
 	scratch   []*Entry
+	// alarmAt is zero unless the alarm has yet to go off.
+	alarmAt time.Time
 	// handedBack is set when a task has left since the loop last yielded.
 	handedBack bool
 }
@@ -80,16 +86,22 @@ func New() (*Loop, error) {
 	if err != nil {
 		return nil, fmt.Errorf("create an epoll instance: %w", err)
 	}
-	bell, err := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	bell, errBell := unix.Eventfd(0, unix.EFD_CLOEXEC|unix.EFD_NONBLOCK)
+	alarm, errAlarm := unix.TimerfdCreate(unix.CLOCK_MONOTONIC, unix.TFD_CLOEXEC|unix.TFD_NONBLOCK)
+	l := &Loop{epoll: epoll, bell: bell, alarm: alarm}
+	// Each ring and each alarm is an edge, so neither descriptor is ever read.
+	const edges = unix.EPOLLIN | unix.EPOLLET
+	err = cmp.Or(errBell, errAlarm,
+		control(epoll, unix.EPOLL_CTL_ADD, bell, edges, bellSlot), control(epoll, unix.EPOLL_CTL_ADD, alarm, edges, alarmSlot))
 	if err != nil {
-		return nil, errors.Join(fmt.Errorf("create an eventfd: %w", err), unix.Close(epoll))
+		l.release()
+		return nil, fmt.Errorf("create a loop's eventfd and timerfd: %w", err)
 	}
-	// Each write to an eventfd is an edge, so the bell is never read.
-	if err := control(epoll, unix.EPOLL_CTL_ADD, bell, unix.EPOLLIN|unix.EPOLLET, bellSlot); err != nil {
-		return nil, errors.Join(fmt.Errorf("watch an eventfd: %w", err), unix.Close(bell), unix.Close(epoll))
-	}
-	return &Loop{epoll: epoll, bell: bell}, nil
+	return l, nil
 }
+
+// release closes the descriptors. One that could not be made is -1.
+func (l *Loop) release() { _, _, _ = unix.Close(l.alarm), unix.Close(l.bell), unix.Close(l.epoll) }
 
 // Tasks is how many the loop carries now.
 func (l *Loop) Tasks() int { return int(l.tasks.Load()) }
@@ -126,14 +138,14 @@ func (l *Loop) Close() {
 func (l *Loop) Run() {
 	addProcessors(1)
 	defer addProcessors(-1)
-	defer unix.Close(l.epoll)
-	defer unix.Close(l.bell)
+	defer l.release()
 
 	events := make([]unix.EpollEvent, maxBatch)
 	var busyUntil time.Time
 	for now, open := time.Now(), true; open; {
 		ready := l.wait(events, now, busyUntil)
-		if now = time.Now(); len(ready) > 0 {
+		now = time.Now()
+		if len(ready) > 1 || len(ready) == 1 && ready[0].Fd != alarmSlot {
 			busyUntil = now.Add(linger)
 		}
 		if rung := l.dispatch(ready, now); rung {
@@ -154,24 +166,44 @@ func (l *Loop) Run() {
 
 func (l *Loop) wait(events []unix.EpollEvent, now, busyUntil time.Time) []unix.EpollEvent {
 	if len(l.timers) == 0 {
-		return waitIdle(l.epoll, events, time.Hour)
+		return waitIdle(l.epoll, events)
 	}
-	timeout := l.timers[0].due.Sub(now)
-	if now.Before(busyUntil) {
-		return waitBusy(l.epoll, events, min(timeout, linger))
+	due := l.timers[0].due
+	if !due.After(now) {
+		return waitRaw(l.epoll, events, noWait)
 	}
-	return waitIdle(l.epoll, events, timeout)
+	if !now.Before(busyUntil) {
+		l.wakeBy(due, now)
+		return waitIdle(l.epoll, events)
+	}
+	if busyUntil.Before(due) {
+		due = busyUntil
+	}
+	l.wakeBy(due, now)
+	return waitRaw(l.epoll, events, forever)
+}
+
+// wakeBy sets the alarm, unless it will go off in time as it is.
+func (l *Loop) wakeBy(due, now time.Time) {
+	delay := max(due.Sub(now), grain)
+	if at := now.Add(delay); l.alarmAt.IsZero() || at.Before(l.alarmAt) {
+		l.alarmAt = at
+		setAlarm(l.alarm, delay)
+	}
 }
 
 // dispatch wakes the tasks that are ready, and reports whether the bell has rung.
 func (l *Loop) dispatch(ready []unix.EpollEvent, now time.Time) (rung bool) {
 	for _, event := range ready {
-		if event.Fd == bellSlot {
+		switch event.Fd {
+		case bellSlot:
 			rung = true
-			continue
+		case alarmSlot:
+			l.alarmAt = time.Time{}
+		default:
+			l.events.Add(1)
+			l.wake(l.slots[event.Fd], now)
 		}
-		l.events.Add(1)
-		l.wake(l.slots[event.Fd], now)
 	}
 	return rung
 }
