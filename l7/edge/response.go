@@ -4,6 +4,7 @@ import (
 	"net/http"
 
 	"warmpath/l7/http1"
+	"warmpath/l7/rawio"
 )
 
 var (
@@ -24,10 +25,7 @@ type Response struct {
 
 // Reset prepares for the request that c is serving, or lets go of the connection if c is nil.
 func (r *Response) Reset(c *Conn) {
-	if cap(r.pending) > keptHeadBytes {
-		r.pending = nil
-	}
-	*r = Response{conn: c, pending: r.pending[:0]}
+	*r = Response{conn: c, pending: rawio.Scratch(r.pending)}
 }
 
 // Next is what the handler should return once the response is over.
@@ -87,7 +85,12 @@ func (r *Response) Finish(p []byte, framed bool) error {
 
 // Spool makes writes return at once, and without an error. What the client doesn't take is kept, so
 // the caller must stop writing when the response is Backlogged.
-func (r *Response) Spool() { r.conn.spooling = true }
+func (r *Response) Spool() {
+	r.conn.spooling = true
+	if len(r.pending) == 0 {
+		rawio.Recycle(&r.pending)
+	}
+}
 
 // Backlogged reports whether a write since Spool has yet to be completed, or has failed.
 func (r *Response) Backlogged() bool { return r.conn.writeErr != nil }

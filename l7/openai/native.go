@@ -20,8 +20,8 @@ func (u *Usage) ScanRoute(route *Route, p []byte) {
 // scanCounts takes the last number under each key, at any depth. The objects that hold them can be
 // too long to carry from one read to the next.
 func (u *Usage) scanCounts(p []byte, promptKey, cachedKey string) {
-	joint := u.carry[:u.carried+copy(u.carry[u.carried:], p[:min(len(p), maxCountBytes)])]
-	for _, piece := range [...][]byte{joint, p} {
+	u.carry = append(u.carry, p[:min(len(p), maxCountBytes)]...)
+	for _, piece := range [...][]byte{u.carry, p} {
 		if n, ok := lastCount(piece, promptKey); ok {
 			u.PromptTokens = n
 		}
@@ -30,9 +30,9 @@ func (u *Usage) scanCounts(p []byte, promptKey, cachedKey string) {
 		}
 	}
 	if len(p) < maxCountBytes {
-		p = joint
+		p = u.carry
 	}
-	u.carried = copy(u.carry[:], p[max(0, len(p)-maxCountBytes):])
+	u.carry = append(u.carry[:0], p[max(0, len(p)-maxCountBytes):]...)
 }
 
 // lastCount takes a key without its opening quote, at which a search would stop too often.

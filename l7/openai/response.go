@@ -22,20 +22,19 @@ type Usage struct {
 	// OutputTokens is 0 until it is seen.
 	OutputTokens int
 
-	carried int
-	carry   [2 * maxUsageBytes]byte
+	// carry is the end of the last piece, if the next may complete it. Most responses never need one.
+	carry []byte
 }
 
 // Reset prepares for another response.
-func (u *Usage) Reset() {
-	u.PromptTokens, u.CachedTokens, u.OutputTokens, u.CachedKnown, u.carried = 0, 0, 0, false, 0
-}
+func (u *Usage) Reset() { *u = Usage{} }
 
 // Scan reads the next piece of the body.
 func (u *Usage) Scan(p []byte) {
-	if u.carried > 0 {
-		n := copy(u.carry[u.carried:], p)
-		if u.scan(u.carry[:u.carried+n]); n == len(p) {
+	if len(u.carry) > 0 {
+		n := min(len(p), 2*maxUsageBytes-len(u.carry))
+		u.carry = append(u.carry, p[:n]...)
+		if u.scan(u.carry); n == len(p) {
 			return
 		}
 	}
@@ -47,7 +46,7 @@ var usageKey = []byte(`usage"`)
 
 func (u *Usage) scan(p []byte) {
 	key := usageKey
-	u.carried = 0
+	u.carry = u.carry[:0]
 	for {
 		at := bytes.Index(p, key)
 		if at < 0 {
@@ -62,13 +61,14 @@ func (u *Usage) scan(p []byte) {
 		case length > 0:
 			u.read(rest[:length])
 		case (len(rest) == 0 || rest[0] == '{') && len(p)-at <= maxUsageBytes:
-			u.carried = copy(u.carry[:], p[at:])
+			u.carry = append(u.carry, p[at:]...)
 			return
 		}
 		p = rest
 	}
-	if len(p) > 0 && p[len(p)-1] != '\n' {
-		u.carried = copy(u.carry[:], p[max(0, len(p)-len(key)+1):])
+	tail := p[max(0, len(p)-len(key)+1):]
+	if at := bytes.LastIndexByte(tail, key[0]); at >= 0 && bytes.HasPrefix(key, tail[at:]) {
+		u.carry = append(u.carry, tail[at:]...)
 	}
 }
 

@@ -5,6 +5,7 @@ import (
 	"net/http"
 
 	"warmpath/l7/openai"
+	"warmpath/l7/rawio"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
 	"warmpath/l7/stream"
@@ -128,7 +129,7 @@ func (x *exchange) reserve(ctx context.Context, l *leg) (decode *leg, err *opena
 
 func (x *exchange) prepareCall(ctx context.Context, l *leg) {
 	l.call = call{
-		engines: x.proxy.opts.Engines, ctx: ctx, client: x.conn, head: l.head[:0],
+		engines: x.proxy.opts.Engines, ctx: ctx, client: x.conn, head: rawio.Scratch(l.head),
 		member: l.Member(), timeouts: &x.access.Settings().Timeouts, waiter: &l.Lease,
 	}
 }

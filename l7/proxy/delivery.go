@@ -3,6 +3,7 @@ package proxy
 import (
 	"warmpath/l7/edge"
 	"warmpath/l7/openai"
+	"warmpath/l7/rawio"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
 	"warmpath/l7/stream"
@@ -45,6 +46,14 @@ func (d *delivery) begin(x *exchange, l *leg, first []byte) failure {
 	f := d.end(stream.Relay(s, s.Pass(), &l.source, nil, nil))
 	f.denied = true
 	return f
+}
+
+// start gives a flowing stream to its loop. Both heads have gone out by then, so a later request can
+// have their memory.
+func (d *delivery) start() {
+	rawio.Recycle(&d.x.fields)
+	rawio.Recycle(&d.leg.head)
+	d.flow.Start(d.x.conn.Loop())
 }
 
 // Returned implements stream.Owner.

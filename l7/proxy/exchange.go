@@ -7,13 +7,11 @@ import (
 
 	"warmpath/l7/edge"
 	"warmpath/l7/openai"
+	"warmpath/l7/rawio"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
 	"warmpath/l7/stream"
 )
-
-// maxKeptBytes bounds the scratch space that a pooled object keeps.
-const maxKeptBytes = 4 << 10
 
 // exchange is one request and its response. One goroutine or loop has it at a time.
 type exchange struct {
@@ -69,7 +67,7 @@ func (x *exchange) run(work func() *openai.Error) (next edge.Next) {
 		}
 		if x.delivery.flowing {
 			next = edge.Suspend
-			x.delivery.flow.Start(x.conn.Loop())
+			x.delivery.start()
 			return
 		}
 		next = x.response.Next()
@@ -158,9 +156,7 @@ func (x *exchange) finish() {
 	x.response.Reset(nil)
 	x.stream.Reset(nil, stream.Options{})
 	x.first.Reset()
-	if cap(x.fields) > maxKeptBytes {
-		x.fields = nil
-	}
+	x.fields = rawio.Scratch(x.fields)
 	p.exchanges.Put(x)
 }
 

@@ -6,6 +6,7 @@ import (
 	"warmpath/l7/dialect"
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
+	"warmpath/l7/rawio"
 	"warmpath/l7/router"
 )
 
@@ -59,7 +60,7 @@ func (x *exchange) ownFields() []byte {
 	if x.plan != nil {
 		placed = &x.plan.Placement
 	}
-	return x.access.AppendOwnFields(x.fields[:0], &x.request.Request, x.id, placed)
+	return x.access.AppendOwnFields(rawio.Scratch(x.fields), &x.request.Request, x.id, placed)
 }
 
 // engineFields is ownFields with the end-to-end fields of an engine's response, except those that we set.

@@ -9,6 +9,7 @@ import (
 	"os"
 	"syscall"
 
+	"warmpath/l7/rawio"
 	"warmpath/l7/router"
 )
 
@@ -28,10 +29,7 @@ type leg struct {
 // Reset drops a finished leg's references, and keeps its memory.
 func (l *leg) Reset() {
 	l.Lease.Reset()
-	if cap(l.head) > maxKeptBytes {
-		l.head = nil
-	}
-	l.call = call{head: l.head[:0]}
+	l.call = call{head: rawio.Scratch(l.head)}
 }
 
 // cancel gives back whatever the leg still holds.

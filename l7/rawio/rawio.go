@@ -15,7 +15,7 @@ import (
 const PauseThreshold = 250 * time.Millisecond
 
 // MaxParts is the most slices that one Write sends.
-const MaxParts = 8
+const MaxParts = 3
 
 // Read returns 0 and no error at the end of the stream, and syscall.EAGAIN if nothing is waiting.
 func Read(fd uintptr, p []byte) (int, error) { return receive(fd, p, syscall.MSG_DONTWAIT) }
@@ -40,6 +40,10 @@ func receive(fd uintptr, p []byte, flags uintptr) (int, error) {
 // Write sends as much of parts as the socket takes without waiting, and returns the rest, which
 // reuses parts. The error is syscall.EAGAIN if the socket is full.
 func Write(fd uintptr, parts [][]byte) ([][]byte, error) {
+	// A single part goes by a cheaper system call.
+	for len(parts) > 0 && len(parts[len(parts)-1]) == 0 {
+		parts = parts[:len(parts)-1]
+	}
 	for parts = skip(parts, 0); len(parts) > 0; {
 		n, err := send(fd, parts)
 		if err != nil && err != syscall.EINTR { //nolint:errorlint // a bare errno
