@@ -103,7 +103,7 @@ func TestVLLMPinsRunningRequests(t *testing.T) {
 	}
 }
 
-// TestVLLMAgentsBeyondTheCache plays agents at 1.2 times the cache of two real schedulers, with and without
+// TestVLLMAgentsBeyondTheCache plays agents at 1.2 times the cache of four real schedulers, with and without
 // working-set admission. Prompts, answers, caches and time are all 32 times smaller than the reference fleet's.
 func TestVLLMAgentsBeyondTheCache(t *testing.T) {
 	const scale, cacheTokens, contextTokens = 32, 1 << 20, 8192
@@ -116,7 +116,7 @@ func TestVLLMAgentsBeyondTheCache(t *testing.T) {
 		t.Fatal(err)
 	}
 	var engines []*server
-	for range 2 {
+	for range 4 {
 		engines = append(engines, launchEcho(t, []string{"ECHO_STEP_SECONDS=0.025", "ECHO_TOKEN_SECONDS=0.0001"}, installed(t, "WARMPATH_MODEL"),
 			"--block-size=16", fmt.Sprint("--num-gpu-blocks-override=", cacheTokens/scale/16), "--max-num-batched-tokens=2048"))
 	}
