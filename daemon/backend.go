@@ -17,14 +17,15 @@ import (
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet"
 	"warmpath/l7/openai"
+	"warmpath/l7/record"
 )
 
 // backend is the daemon as its admin listener sees it.
 type backend struct{ *Daemon }
 
-func (b backend) AdminToken() (token string, required bool) {
-	secret := b.settings.Load().Admin.Token
-	return secret.Value(), secret != nil
+func (b backend) AdminTokens() admin.Tokens {
+	c := b.settings.Load().Admin
+	return admin.Tokens{Required: c.Token != nil, Full: c.Token.Value(), Read: c.ReadToken.Value()}
 }
 
 func (b backend) Ready() error {
@@ -40,6 +41,7 @@ func (b backend) Ready() error {
 func (b backend) WriteMetrics(w io.Writer) {
 	b.metrics.WritePrometheus(w)
 	b.fleet.WriteMetrics(w)
+	b.router.WriteMetrics(w)
 	metrics.WriteProcessMetrics(w)
 	metrics.WriteFDMetrics(w)
 }
@@ -100,16 +102,33 @@ func (b backend) Status() api.Status {
 func (b backend) recent() []api.Decision {
 	decisions := []api.Decision{}
 	for _, r := range b.recorder.Recent() {
-		decision := api.Decision{
-			Time: r.Time, RequestID: r.RequestID(), Model: r.Model, Endpoint: r.Endpoint, Affinity: r.Affinity,
-			PromptTokens: r.PromptTokens, PredictedTokens: r.PredictedTokens, TTFTMillis: fleet.Millis(r.TTFT), Status: r.Status,
-		}
-		if r.CachedTokens >= 0 {
-			decision.CachedTokens = &r.CachedTokens
-		}
-		decisions = append(decisions, decision)
+		decisions = append(decisions, describeRecord(&r))
 	}
 	return decisions
+}
+
+func describeRecord(r *record.Record) api.Decision {
+	decision := api.Decision{
+		Time: r.Time, RequestID: r.RequestID(), Model: r.Model, Endpoint: r.Endpoint, Affinity: r.Affinity,
+		PromptTokens: r.PromptTokens, PredictedTokens: r.PredictedTokens, TTFTMillis: fleet.Millis(r.TTFT), Status: r.Status,
+		Conversation: r.Conversation, Reason: string(r.Reason), BestTokens: r.BestTokens, BestEndpoint: r.BestEndpoint,
+		FallbackFor: r.FallbackFor, Rule: r.Rule, Attempts: r.Attempts, QueueMillis: fleet.Millis(r.Queue + r.EngineWait), Error: r.Error,
+	}
+	if r.CachedTokens >= 0 {
+		decision.CachedTokens = new(r.CachedTokens)
+	}
+	return decision
+}
+
+// answerRequest describes a recent request, by the id in the query.
+func (d *Daemon) answerRequest(r *http.Request) (any, error) {
+	id := r.URL.Query().Get("id")
+	found, ok := d.recorder.Find(id)
+	if !ok || id == "" {
+		return nil, admin.Errorf(http.StatusNotFound, "request_not_found",
+			"no request with the id %.64q has ended here lately: it may be open still, or be another balancer's, and older ones are only in the access log", id)
+	}
+	return describeRecord(&found), nil
 }
 
 func (b backend) Explain(ctx context.Context, path string, header http.Header, body []byte) (any, error) {

@@ -237,6 +237,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 	d.startPicker(c)
 
 	handler := admin.New(backend{d}, statuspage.Handler())
+	handler.Handle("GET /api/request", d.answerRequest)
 	handler.Handle("POST /api/reload", d.answerReload)
 	handler.Handle("POST /api/upgrade", d.answerUpgrade)
 	d.admin = handler.Server(d.logger)

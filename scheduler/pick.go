@@ -177,6 +177,9 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 	t.Endpoint, t.Index, t.Affinity, t.Trial = e, c.index, p.affinity(), trial
 	t.PredictedTokens, t.BestTokens, t.Queued = c.tokens, p.fleet.BestTokens, now-p.arrived
 	t.CacheWait = p.gate.waited
+	if t.BestTokens > t.PredictedTokens {
+		t.Warmest = p.fleet.warmest.endpoint
+	}
 	t.placement = placement{
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), unlimited: p.req.Unlimited,
 		candidates: len(p.fleet.usable), expectedStay: p.fleet.stay, workload: p.gate.workload, guest: p.req.Guest,

@@ -134,6 +134,7 @@ type Adoption struct {
 	Index                       int // in Request.Candidates
 	Affinity                    Affinity
 	PredictedTokens, BestTokens int
+	Warmest                     *Endpoint
 	CacheWait                   time.Duration
 	// Age is how long ago it was made.
 	Age time.Duration
@@ -169,7 +170,7 @@ func (s *Scheduler) Adopt(req *Request, a Adoption, t *Ticket) bool {
 	if p.pool != nil {
 		t.poolLease.Force(&p.pool.Gauge, 0)
 	}
-	t.Endpoint, t.Index, t.Affinity = e, a.Index, min(a.Affinity, AffinitySession)
+	t.Endpoint, t.Index, t.Affinity, t.Warmest = e, a.Index, min(a.Affinity, AffinitySession), a.Warmest
 	t.PredictedTokens, t.BestTokens, t.CacheWait = c.tokens, min(max(a.BestTokens, c.tokens), p.promptTokens), a.CacheWait
 	t.placement = placement{
 		scheduler: s, pool: p.pool, start: start, shedKey: p.shedKey(), guest: req.Guest,

@@ -34,6 +34,7 @@ type Ticket struct {
 	Affinity        Affinity
 	PredictedTokens int           // believed cached on Endpoint
 	BestTokens      int           // believed cached on the warmest candidate
+	Warmest         *Endpoint     // that candidate, unless it is Endpoint
 	Queued          time.Duration // spent waiting, also when Acquire returned an error
 	CacheWait       time.Duration // the part of Queued that was for room in a cache
 	// Trial is set when the request has claimed its endpoint's trial. The caller must end it.

@@ -15,6 +15,7 @@ import (
 
 	"warmpath/assets/textfile"
 	"warmpath/daemon/admin/api"
+	"warmpath/daemon/admin/exposition"
 )
 
 const (
@@ -26,8 +27,7 @@ const (
 
 // Daemon is what the handlers ask. An *api.Error from it is sent as it is, and any other as a 500.
 type Daemon interface {
-	// AdminToken is the current token. One that is required but empty has been revoked, and admits nobody.
-	AdminToken() (token string, required bool)
+	AdminTokens() Tokens
 	Ready() error
 	WriteMetrics(w io.Writer)
 	Status() api.Status
@@ -62,7 +62,9 @@ func New(daemon Daemon, page http.Handler) *Handler {
 	})
 	h.mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4; charset=utf-8")
-		daemon.WriteMetrics(w)
+		var page bytes.Buffer
+		daemon.WriteMetrics(&page)
+		exposition.Write(w, page.Bytes())
 	})
 	h.Handle("GET /api/status", func(*http.Request) (any, error) { return daemon.Status(), nil })
 	h.Handle("GET /api/tokenizers", func(*http.Request) (any, error) { return daemon.Tokenizers(), nil })
@@ -96,8 +98,7 @@ func (h *Handler) Handle(pattern string, answer func(*http.Request) (any, error)
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	w.Header().Set("X-Content-Type-Options", "nosniff")
 	w.Header().Set("Cache-Control", "no-store")
-	token, required := h.daemon.AdminToken()
-	if refusal := guard(r, token, required); refusal != nil {
+	if refusal := guard(r, h.daemon.AdminTokens()); refusal != nil {
 		if refusal.Status == http.StatusUnauthorized {
 			w.Header().Set("WWW-Authenticate", "Bearer")
 		}

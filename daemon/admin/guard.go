@@ -21,8 +21,15 @@ func IsLoopback(host string) bool {
 	return err == nil && address.IsLoopback() || strings.EqualFold(strings.TrimSuffix(host, "."), "localhost")
 }
 
+// Tokens are the admin listener's secrets. One that is empty admits nobody.
+type Tokens struct {
+	Required bool
+	// Full may do anything, and Read may use the GET routes.
+	Full, Read string
+}
+
 // guard refuses what a web page could have sent, and whatever lacks the token if one is required.
-func guard(r *http.Request, token string, required bool) *api.Error {
+func guard(r *http.Request, tokens Tokens) *api.Error {
 	reading := r.Method == http.MethodGet || r.Method == http.MethodHead
 	// These tell nothing worth a token, and other balancers' health checks can't be told what to send.
 	if reading && (r.URL.Path == "/healthz" || r.URL.Path == "/readyz") {
@@ -30,7 +37,7 @@ func guard(r *http.Request, token string, required bool) *api.Error {
 	}
 	// A page can point its own name at 127.0.0.1 and so become same-origin, but it can't hide
 	// that name from Host, nor learn the token.
-	if !required && !IsLoopback(r.Host) {
+	if !tokens.Required && !IsLoopback(r.Host) {
 		return Errorf(http.StatusForbidden, "host_not_allowed", "without admin.token, the Host must be localhost or a loopback address")
 	}
 	// The status page holds no data, and asks for the token itself.
@@ -40,10 +47,13 @@ func guard(r *http.Request, token string, required bool) *api.Error {
 	if fromAnotherPage(r, reading) {
 		return Errorf(http.StatusForbidden, "origin_not_allowed", "web pages may not use the admin API")
 	}
-	if required && token == "" {
+	switch {
+	case !tokens.Required || bears(r, tokens.Full) || reading && bears(r, tokens.Read):
+	case bears(r, tokens.Read):
+		return Errorf(http.StatusForbidden, "read_only_token", "admin.read_token may only use the GET routes")
+	case tokens.Full == "":
 		return Errorf(http.StatusUnauthorized, "invalid_admin_token", "the admin token has been revoked; put a new one in its file and send SIGHUP")
-	}
-	if required && !bears(r, token) {
+	default:
 		return Errorf(http.StatusUnauthorized, "invalid_admin_token", "send the admin token as \"Authorization: Bearer TOKEN\"")
 	}
 	// Forms can't send JSON, and scripts can't without a preflight, which is never granted.
@@ -67,5 +77,5 @@ func bears(r *http.Request, token string) bool {
 	scheme, offered, _ := strings.Cut(r.Header.Get("Authorization"), " ")
 	// Digests have one length, so the comparison doesn't give away the token's.
 	got, want := sha256.Sum256([]byte(strings.TrimSpace(offered))), sha256.Sum256([]byte(token))
-	return subtle.ConstantTimeCompare(got[:], want[:]) == 1 && strings.EqualFold(scheme, "Bearer")
+	return subtle.ConstantTimeCompare(got[:], want[:]) == 1 && token != "" && strings.EqualFold(scheme, "Bearer")
 }

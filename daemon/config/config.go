@@ -56,9 +56,10 @@ type ServerTLS struct {
 
 // Admin is the admin listener.
 type Admin struct {
-	Listen string     `yaml:"listen"`
-	Token  *Secret    `yaml:"token"`
-	TLS    *ServerTLS `yaml:"tls"`
+	Listen    string     `yaml:"listen"`
+	Token     *Secret    `yaml:"token"`
+	ReadToken *Secret    `yaml:"read_token"`
+	TLS       *ServerTLS `yaml:"tls"`
 }
 
 // Log says what is logged, and where the access log and the trace go.
@@ -94,6 +95,9 @@ type Model struct {
 	ContentFormat      string         `yaml:"content_format"`
 	ChatTemplateKwargs map[string]any `yaml:"chat_template_kwargs"`
 	Required           bool           `yaml:"required"`
+
+	Fallback      []string      `yaml:"fallback"`
+	WaitForEngine time.Duration `yaml:"wait_for_engine"`
 }
 
 // Tokenizer holds the budgets that all models share.

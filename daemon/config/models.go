@@ -2,11 +2,14 @@ package config
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"log/slog"
 	"maps"
+	"reflect"
 	"slices"
 	"strings"
+	"unicode"
 
 	"github.com/VictoriaMetrics/metrics"
 
@@ -34,12 +37,36 @@ func (c *Config) TokenPoolConfig() tokenpool.Config {
 	}
 	for _, name := range slices.Sorted(maps.Keys(c.Models)) {
 		m := c.Models[name]
+		if m.onlyRoutes() {
+			continue
+		}
 		pool.Models = append(pool.Models, tokenpool.Model{
 			Name: name, Path: string(m.Tokenizer), Asset: m.Asset, Revision: m.Revision, Fingerprint: m.Fingerprint,
 			ChatTemplate: string(m.ChatTemplate), ContentFormat: m.ContentFormat, TemplateKwargs: m.ChatTemplateKwargs, Required: m.Required,
 		})
 	}
 	return pool
+}
+
+// onlyRoutes reports whether the entry says what to do without an engine, and nothing of a tokenizer.
+func (m Model) onlyRoutes() bool {
+	routes := len(m.Fallback) > 0 || m.WaitForEngine > 0
+	m.Fallback, m.WaitForEngine = nil, 0
+	return routes && reflect.ValueOf(m).IsZero()
+}
+
+func (c *Config) checkFallback(name string) error {
+	for _, model := range c.Models[name].Fallback {
+		switch sides, isAlias := c.Aliases[model]; {
+		case model == name:
+			return errors.New("names the model itself")
+		case isAlias && !hasKey(sides, model):
+			return fmt.Errorf("%q is an alias; name the models that engines serve", model)
+		case model == "" || strings.ContainsFunc(model, unicode.IsControl):
+			return fmt.Errorf("%q is not the name of a model", model)
+		}
+	}
+	return nil
 }
 
 // models doesn't open the tokenizers: one that is missing or broken must not keep the daemon from serving.
@@ -49,7 +76,9 @@ func (v *validator) models(c *Config) {
 	v.atMost("tokenizer.threads", c.Tokenizer.Threads, maxTokenizerThreads)
 	for _, name := range slices.Sorted(maps.Keys(c.Models)) {
 		m, key := c.Models[name], "models."+name
+		v.check(key+".fallback", c.checkFallback(name))
 		switch {
+		case m.onlyRoutes():
 		case m.Tokenizer != "" && m.Asset != "":
 			v.addf(key, "set either tokenizer (a folder) or asset (an id under tokenizer.asset_roots)")
 		case m.Tokenizer == "" && len(c.Tokenizer.AssetRoots) == 0:

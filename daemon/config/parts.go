@@ -29,6 +29,8 @@ func (c *Config) RouterSettings() router.Settings {
 		SessionHeader:   c.Clients.SessionHeader,
 		TenantHeader:    c.Clients.TenantHeader,
 		PriorityHeader:  c.Clients.PriorityHeader,
+		IgnoresCaches:   c.SchedulerOptions().Policy != scheduler.PolicyPrefix,
+		Models:          map[string]router.ModelPolicy{},
 		Aliases:         map[string]rules.Alias{},
 		Timeouts: router.Timeouts{
 			Connect: c.Timeouts.Connect, FirstByte: c.Timeouts.FirstByte, Idle: c.Timeouts.Idle, Stall: c.Timeouts.Stall,
@@ -51,6 +53,9 @@ func (c *Config) RouterSettings() router.Settings {
 		for _, model := range slices.Sorted(maps.Keys(sides)) {
 			s.Aliases[name] = append(s.Aliases[name], rules.Side{Model: model, Weight: sides[model]})
 		}
+	}
+	for name, m := range c.Models {
+		s.Models[name] = router.ModelPolicy{Fallback: m.Fallback, WaitForEngine: m.WaitForEngine}
 	}
 	for _, r := range c.Rules {
 		s.Rules = append(s.Rules, rules.Rule{

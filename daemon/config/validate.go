@@ -64,6 +64,13 @@ func (v *validator) process(c *Config) {
 		v.warn("admin.token", "its file holds no key, so the admin API refuses everyone; add one and send SIGHUP")
 	}
 	v.filled("admin.token", c.Admin.Token == nil)
+	if v.secret("admin.read_token", c.Admin.ReadToken, false) && c.Admin.Token == nil {
+		v.addf("admin.read_token", "needs admin.token, without which anyone on this host may also change things")
+	}
+	if read := c.Admin.ReadToken.Value(); read != "" && read == c.Admin.Token.Value() {
+		v.addf("admin.read_token", "is the same as admin.token, so it would not be read-only")
+	}
+	v.filled("admin.read_token", c.Admin.ReadToken == nil)
 	for key, t := range map[string]*ServerTLS{"tls": c.TLS, "admin.tls": c.Admin.TLS} {
 		_, err := t.Config(nil)
 		v.check(key, err)

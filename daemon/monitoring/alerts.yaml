@@ -37,6 +37,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.endpoint }} is unhealthy and not drained. warmpath status gives the reason."
+      # A model with wait_for_engine may have none, so long as no request waits for one.
+      - alert: WarmpathModelHasNoEngine
+        expr: (warmpath_model_endpoints unless warmpath_model_waiting_for_engine == 0) < 1
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "No endpoint is ready for {{ $labels.model }} at {{ $labels.instance }}."
       - alert: WarmpathDrainForgotten
         expr: max by (endpoint) (warmpath_endpoint_drained) > 0
         for: 24h

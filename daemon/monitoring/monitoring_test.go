@@ -198,7 +198,7 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	b.Run("drain", engines[0].URL)
 	engines[1].Close()
 	engines[2].Close()
-	db.await(t, true, rules["WarmpathDrainForgotten"], rules["WarmpathEndpointDown"], rules["WarmpathNotReady"])
+	db.await(t, true, rules["WarmpathDrainForgotten"], rules["WarmpathEndpointDown"], rules["WarmpathNotReady"], rules["WarmpathModelHasNoEngine"])
 
 	if _, err := b.Admin.Remove(t.Context(), engines[1].URL); err != nil {
 		t.Fatal(err)

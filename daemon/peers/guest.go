@@ -86,10 +86,14 @@ func (g *guest) decided(err error) {
 	}
 	g.placed = true
 	t.CountAsGuest()
-	s.out.send(&wire.Grant{
+	grant := &wire.Grant{
 		ID: g.id, Endpoint: t.Endpoint.Hash(), Affinity: uint8(t.Affinity),
 		PredictedTokens: t.PredictedTokens, BestTokens: t.BestTokens, CacheWait: t.CacheWait,
-	})
+	}
+	if t.Warmest != nil {
+		grant.Warmest = t.Warmest.Hash()
+	}
+	s.out.send(grant)
 }
 
 func (s *session) hold(m *wire.Hold) error {

@@ -119,13 +119,19 @@ func (r *request) decidedHere(err error) {
 
 // granted takes the place that the leader has given, unless its endpoint has closed meanwhile.
 func (r *request) granted(m *wire.Grant) error {
-	index := slices.IndexFunc(r.ask.Candidates, func(e *scheduler.Endpoint) bool { return e.Hash() == m.Endpoint })
+	find := func(hash uint64) int {
+		return slices.IndexFunc(r.ask.Candidates, func(e *scheduler.Endpoint) bool { return e.Hash() == hash })
+	}
+	index := find(m.Endpoint)
 	if index < 0 {
 		return errors.New("the leader chose an endpoint that was no candidate")
 	}
 	r.ask.Waited = r.age()
 	adoption := scheduler.Adoption{
 		Index: index, Affinity: scheduler.Affinity(m.Affinity), PredictedTokens: m.PredictedTokens, BestTokens: m.BestTokens, CacheWait: m.CacheWait,
+	}
+	if i := find(m.Warmest); i >= 0 {
+		adoption.Warmest = r.ask.Candidates[i]
 	}
 	if !r.mayUse(r.ask.Candidates[index]) || !r.node.opts.Scheduler.Adopt(&r.ask, adoption, r.ticket) {
 		r.move()

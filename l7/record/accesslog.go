@@ -30,6 +30,8 @@ func (r *Record) line() slog.Record {
 		slog.String("prefill_endpoint", r.PrefillEndpoint), slog.Int("attempts", r.Attempts),
 		slog.String("affinity", r.Affinity), slog.String("tokenized", r.Tokenized),
 		slog.Int("prompt_tokens", r.PromptTokens), slog.Int("predicted_cached_tokens", r.PredictedTokens),
+		slog.String("reason", string(r.Reason)), slog.Int("best_cached_tokens", r.BestTokens), slog.String("best_endpoint", r.BestEndpoint),
+		slog.String("fallback_for", r.FallbackFor),
 	)
 	if r.StreamError != 0 {
 		line.AddAttrs(slog.Int("stream_error", r.StreamError))
@@ -40,7 +42,7 @@ func (r *Record) line() slog.Record {
 	if r.OutputTokens > 0 {
 		line.AddAttrs(slog.Int("output_tokens", r.OutputTokens))
 	}
-	line.AddAttrs(millis("decode_ms", r.Decode), millis("tokenize_ms", r.Tokenize), millis("queue_ms", r.Queue))
+	line.AddAttrs(millis("decode_ms", r.Decode), millis("tokenize_ms", r.Tokenize), millis("queue_ms", r.Queue+r.EngineWait))
 	if r.TTFT > 0 {
 		line.AddAttrs(millis("ttft_ms", r.TTFT))
 	}

@@ -3,6 +3,7 @@
 package record
 
 import (
+	"bytes"
 	"context"
 	"io"
 	"net/netip"
@@ -16,6 +17,8 @@ import (
 )
 
 const (
+	// Find searches keptRecords, and Recent gives recentRecords.
+	keptRecords   = 2048
 	recentRecords = 64
 	// How far each log may fall behind. A record for the trace holds up to 32 KB of hashes.
 	queuedAccessLines = 4096
@@ -94,7 +97,7 @@ type Recorder struct {
 	access, trace *lineLog
 
 	mu     sync.Mutex
-	recent [recentRecords]Record
+	recent [keptRecords]Record
 	added  int
 }
 
@@ -128,13 +131,15 @@ func (r *Recorder) FirstToken(ttft time.Duration) { r.metrics.ttft.Update(ttft.S
 // Add takes a finished request. It keeps no pointer to the record.
 func (r *Recorder) Add(record *Record) {
 	record.CollectTokens()
+	// The predictions may have been made from an estimate that was too high.
+	record.PredictedTokens, record.BestTokens = min(record.PredictedTokens, record.PromptTokens), min(record.BestTokens, record.PromptTokens)
 	r.metrics.add(record)
-	if record.Attempts > 0 {
-		r.mu.Lock()
-		r.recent[r.added%recentRecords] = *record
-		r.added++
-		r.mu.Unlock()
-	}
+	r.mu.Lock()
+	kept := &r.recent[r.added%keptRecords]
+	*kept = *record
+	kept.Sample = nil
+	r.added++
+	r.mu.Unlock()
 	r.access.add(record)
 	if record.Sample != nil {
 		r.trace.add(record)
@@ -143,11 +148,29 @@ func (r *Recorder) Add(record *Record) {
 
 // Recent returns the latest requests that were given an endpoint, newest first.
 func (r *Recorder) Recent() []Record {
+	return r.latest(recentRecords, func(record *Record) bool { return record.Attempts > 0 })
+}
+
+// Find returns the latest request with that id, if it is among the last that have ended.
+func (r *Recorder) Find(id string) (Record, bool) {
+	var wanted Record
+	wanted.SetRequestID([]byte(id))
+	found := r.latest(1, func(record *Record) bool {
+		return bytes.Equal(record.id[:record.idLength], wanted.id[:wanted.idLength])
+	})
+	if len(found) == 0 {
+		return Record{}, false
+	}
+	return found[0], true
+}
+
+func (r *Recorder) latest(most int, wanted func(*Record) bool) (records []Record) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	records := make([]Record, min(r.added, recentRecords))
-	for i := range records {
-		records[i] = r.recent[(r.added-1-i)%recentRecords]
+	for i := 1; i <= min(r.added, keptRecords) && len(records) < most; i++ {
+		if record := &r.recent[(r.added-i)%keptRecords]; wanted(record) {
+			records = append(records, *record)
+		}
 	}
 	return records
 }

@@ -48,8 +48,17 @@ func (v *view) listCards() []card {
 	}
 	served := slices.Collect(maps.Values(cards))
 	for name, alias := range v.Aliases {
-		if c, ok := aliasCard(name, alias, served); ok && !isPattern(name) {
-			cards[name] = c
+		// A fallback describes a name only while nothing else does.
+		own := slices.DeleteFunc(slices.Clone(alias), func(side rules.Side) bool { return side.FallbackFor != "" })
+		for _, sides := range []rules.Alias{alias, own} {
+			if c, ok := aliasCard(name, sides, served); ok && !isPattern(name) {
+				cards[name] = c
+			}
+		}
+	}
+	for name, policy := range v.Models {
+		if _, listed := cards[name]; !listed && policy.WaitForEngine > 0 {
+			cards[name] = card{ID: name, Object: "model", OwnedBy: "warmpath"}
 		}
 	}
 	sorted := slices.AppendSeq([]card{}, maps.Values(cards))
@@ -100,6 +109,9 @@ func (a *Access) listModels() ([]byte, *openai.Error) {
 
 // errUnknownModel is a 404, which SDKs don't retry, only if every endpoint has told its models.
 func (v *view) errUnknownModel(name string) *openai.Error {
+	if v.expects(name) {
+		return errNoEndpoint("the model %.200q has no engine at the moment", name)
+	}
 	if n := v.unreached(); n > 0 {
 		return errNoEndpoint("no endpoint is known to serve the model %.200q, but %d are down or not yet reached; available: %s", name, n, v.available())
 	}

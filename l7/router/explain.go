@@ -16,8 +16,10 @@ type Explanation struct {
 	Route string `json:"route"`
 	// Model is the one behind any alias.
 	Model string `json:"model"`
-	Rule  string `json:"rule,omitempty"`
-	Pool  string `json:"pool"`
+	// FallbackFor is set if Model would serve in place of that one.
+	FallbackFor string `json:"fallback_for,omitempty"`
+	Rule        string `json:"rule,omitempty"`
+	Pool        string `json:"pool"`
 	// Exact is false when the prompt's tokens are an estimate. Tokenized is the tokenizer's outcome.
 	Exact     bool   `json:"exact"`
 	Tokenized string `json:"tokenized,omitempty"`
@@ -77,7 +79,7 @@ func (r *Router) ExplainFor(ctx context.Context, g *Gateway, path string, header
 	}
 	e := &Explanation{
 		Route: p.Route.Name, Model: p.choice.name, Rule: p.Rule, Pool: p.ask.Pool, Exact: p.prompt.exact, Tokenized: p.Tokenized,
-		Explanation: r.opts.Scheduler.Explain(&p.ask), Excluded: []Exclusion{},
+		Explanation: r.opts.Scheduler.Explain(&p.ask), Excluded: []Exclusion{}, FallbackFor: p.choice.fallbackFor(),
 	}
 	for _, m := range p.view.members {
 		reason, offered := reasons[m]

@@ -82,6 +82,9 @@ func (a *Access) AppendOwnFields(fields []byte, head *http1.Request, id []byte, 
 		fields = strconv.AppendInt(append(fields, "; cached_tokens="...), int64(placed.PredictedTokens), 10)
 		fields = append(fields, "\r\n"...)
 	}
+	if placed != nil && placed.Fallback != "" {
+		fields = http1.AppendField(fields, "X-Warmpath-Fallback", placed.Fallback)
+	}
 	return a.appendCORS(fields, head)
 }
 

@@ -86,6 +86,9 @@ type attempt struct {
 	// refused is set for an error that may be the request's, and refusedBefore if an earlier attempt had one.
 	refused, refusedBefore bool
 
+	load *modelLoad // may be nil
+	ttft time.Duration
+
 	sent, waiting, generating, finished bool
 	outcome                             Outcome
 	// routeError is set if the status suggests that the endpoint doesn't serve the route.
@@ -145,6 +148,10 @@ func (l *Lease) FirstToken() (ttft time.Duration) {
 	}
 	t, ttft := l.member.Target, time.Since(l.received)
 	t.ttfts[t.ttftNext.Add(1)%recentTTFTs].Store(int64(ttft))
+	if l.load != nil && l.ttft == 0 {
+		l.load.ttft.Update(ttft.Seconds())
+		l.ttft = ttft
+	}
 	return ttft
 }
 
@@ -184,6 +191,9 @@ func (l *Lease) Finish(o Outcome) {
 			l.ticket.Usage(o.PromptTokens, o.CachedTokens)
 		}
 		l.ticket.Output(o.OutputTokens)
+		if l.ttft > 0 && o.OutputTokens > 1 {
+			l.load.interToken.Update((time.Since(l.received) - l.ttft).Seconds() / float64(o.OutputTokens-1))
+		}
 		release = (*scheduler.Ticket).Release
 	case !l.sent:
 		release = (*scheduler.Ticket).Cancel

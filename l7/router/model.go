@@ -8,6 +8,7 @@ import (
 
 	"warmpath/guards/health"
 	"warmpath/l7/openai"
+	"warmpath/scheduler"
 	"warmpath/scheduler/rules"
 )
 
@@ -44,7 +45,7 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	c.model = v.model(c.name)
 	switch {
 	case c.model == nil && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Healthy }):
-		return c, errNoEndpoint("%v", p.router.Ready())
+		return c, errNoEndpoint("%v", cmp.Or(v.usable(nil), scheduler.ErrNoEndpoint))
 	case c.model == nil:
 		return c, v.errUnknownModel(c.name)
 	case c.model.ID == "":

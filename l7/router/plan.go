@@ -53,6 +53,8 @@ type Decision struct {
 	Placement
 	// Decode, Tokenize and Queue are the time that each stage took.
 	Decode, Tokenize, Queue time.Duration
+	// EngineWait is the time for which its model had no engine.
+	EngineWait time.Duration
 }
 
 // Placement is where an attempt went, and why.
@@ -60,7 +62,13 @@ type Placement struct {
 	// Endpoint answers the client. PrefillEndpoint is set for a split.
 	Endpoint, PrefillEndpoint string
 	Pool, Affinity            string
-	PredictedTokens           int
+	Reason                    PlacementReason
+	// PredictedTokens were believed cached there, and BestTokens on the warmest candidate. That is
+	// BestEndpoint, if it is another.
+	PredictedTokens, BestTokens int
+	BestEndpoint                string
+	// FallbackFor is the model that had no endpoint, if Fallback serves in its place.
+	Fallback, FallbackFor string
 }
 
 // A Plan is all that it takes to place and send one request, for as long as it may be sent again.
@@ -94,6 +102,8 @@ type planned struct {
 	eligible, candidates selection
 
 	history attempts
+	// load is nil for a model that no engine lists.
+	load *modelLoad
 }
 
 // Plan fills p, which must be new or Reset. After an error its Decision tells how far it got.
@@ -106,10 +116,7 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 	if !request.dryRun {
 		r.retries.earn(&request.Access.view.Retries)
 	}
-	err := p.prepare(ctx, request.Access.view)
-	for err != nil && err.Code == CodeNoEndpoint && p.stale() && ctx.Err() == nil {
-		err = p.prepare(ctx, r.view.Load())
-	}
+	err := p.prepareOrWait(ctx, request.Access.view)
 	p.AskedModel = p.askedModel()
 	return err
 }
@@ -181,7 +188,10 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 		return err
 	}
 	p.followAdapterPath(&p.choice)
-	p.Model = p.choice.model.ID
+	p.Model, p.load = p.choice.model.ID, nil
+	if base := p.choice.model.weights(); base != "" {
+		p.load = p.router.loads.of(base)
+	}
 	if err := checkFeatures(p.router.opts.Tokenizer, &p.choice, &p.decoded); err != nil {
 		return err
 	}
@@ -194,7 +204,7 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	p.Tenant, p.PromptTokens = p.ask.Tenant, p.prompt.tokens
 	hashed := time.Since(p.request.Received)
 	if p.Decode == 0 {
-		began = 0
+		began = p.EngineWait
 	}
 	p.Decode += hashed - began
 	if p.Tokenized, err = p.countTokens(ctx, &p.choice, &p.prompt); err != nil {

@@ -35,7 +35,7 @@ func (p *Plan) reserve(ctx context.Context, t turn, l *Lease) *openai.Error {
 		err := scheduler.ErrNoEndpoint
 		if p.gather(role) {
 			p.ask.Waited, p.ask.NoWait = p.Queue-before, t.noWait
-			err = p.router.opts.Scheduler.Acquire(ctx, &p.ask, &l.ticket)
+			err = p.acquire(ctx, &l.ticket)
 			p.Queue = before + l.ticket.Queued
 		}
 		switch {
@@ -53,11 +53,21 @@ func (p *Plan) reserve(ctx context.Context, t turn, l *Lease) *openai.Error {
 			}
 		case p.ask.ReadyOnly && errors.Is(err, scheduler.ErrNoEndpoint):
 			p.history.lastResort = true
+		case errors.Is(err, scheduler.ErrNoEndpoint) && role == RoleBoth && !t.noWait && p.awaitEngine(ctx):
 		case !errors.Is(err, scheduler.ErrRecalled):
 			p.candidates.filter(func(o offer) reason { return unhealthy(o.status()) })
 			return errNoEndpoint("%s", p.candidates.excluded.summary())
 		}
 	}
+}
+
+// acquire counts the request in its model's queue for as long as the scheduler has it.
+func (p *Plan) acquire(ctx context.Context, ticket *scheduler.Ticket) error {
+	if p.load != nil {
+		p.load.queued.Add(1)
+		defer p.load.queued.Add(-1)
+	}
+	return p.router.opts.Scheduler.Acquire(ctx, &p.ask, ticket)
 }
 
 // leavesSide reports whether another of the alias's models should have the request now.
@@ -72,9 +82,12 @@ func (p *Plan) leavesSide() bool {
 }
 
 func (p *Plan) replan(ctx context.Context, role Role) *openai.Error {
+	if role == RoleBoth {
+		return p.prepareOrWait(ctx, p.router.view.Load())
+	}
 	name := p.choice.name
 	err := p.prepare(ctx, p.router.view.Load())
-	if err == nil && role != RoleBoth && p.choice.name != name {
+	if err == nil && p.choice.name != name {
 		return errNoEndpoint("the model %.200q was replaced between prefill and decode", name)
 	}
 	return err
@@ -179,7 +192,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 	p.Body = p.bodyFor(m)
 	splits := m.Role == RolePrefill && p.splits()
 	l.attempt = attempt{
-		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received,
+		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received, load: p.load,
 		room: p.candidates.offers[l.ticket.Index].room(),
 		// However the client asked, a prefill engine answers as soon as its prefill is done.
 		splits: splits, streamed: p.Streamed || splits,
@@ -198,13 +211,30 @@ func (p *Plan) grant(l *Lease, role Role) {
 		p.Endpoint = m.Target.ID()
 		return
 	}
-	p.Attempts++
 	p.history.protocol = m.Protocol
-	p.Placement = Placement{Endpoint: m.Target.ID(), Pool: m.Pools[0], Affinity: l.ticket.Affinity.String(), PredictedTokens: l.ticket.PredictedTokens}
+	p.notePlacement(m, &l.ticket, splits)
+}
+
+func (p *Plan) notePlacement(m *member, t *scheduler.Ticket, splits bool) {
+	fellBack := p.Fallback != ""
+	p.Attempts++
+	p.Placement = Placement{
+		Endpoint: m.Target.ID(), Pool: m.Pools[0], Affinity: t.Affinity.String(), Reason: p.reasonFor(t),
+		PredictedTokens: t.PredictedTokens, BestTokens: t.BestTokens, FallbackFor: p.choice.fallbackFor(),
+	}
+	if t.Warmest != nil {
+		p.BestEndpoint = t.Warmest.ID()
+	}
 	if splits {
 		p.PrefillEndpoint = p.Endpoint
 	}
 	if slices.Contains(m.Pools, p.ask.Pool) {
 		p.Pool = p.ask.Pool
+	}
+	if p.FallbackFor != "" {
+		p.Fallback = p.choice.side
+		if !fellBack {
+			p.router.loads.of(p.FallbackFor).fallbacks.Inc()
+		}
 	}
 }

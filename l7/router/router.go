@@ -69,6 +69,7 @@ type Router struct {
 
 	retries  retryBudget
 	owners   owners
+	loads    modelLoads
 	counters counters
 }
 
@@ -82,13 +83,25 @@ func New(opts Options) *Router {
 	return r
 }
 
-// Ready returns nil if some endpoint can take a request, and otherwise the reason.
+// Ready returns nil if some endpoint can take a request, and otherwise the reason. A request that would
+// wait for an engine must be let in, since it is what brings one.
 func (r *Router) Ready() error { return r.ReadyFor(nil) }
 
 // ReadyFor is Ready for the requests of a gateway, unless that is nil.
 func (r *Router) ReadyFor(g *Gateway) error {
+	v := r.view.Load()
+	for _, policy := range v.Models {
+		if policy.WaitForEngine > 0 {
+			return nil
+		}
+	}
+	return v.usable(g)
+}
+
+// usable returns nil if some endpoint can take a request now.
+func (v *view) usable(g *Gateway) error {
 	var excluded exclusions
-	for _, m := range r.view.Load().members {
+	for _, m := range v.members {
 		switch status := m.status(); {
 		case !status.Usable():
 			excluded.add(m, unhealthy(status))

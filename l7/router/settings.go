@@ -22,10 +22,13 @@ type Settings struct {
 	// AllowLongOutput sends a request whose prompt fits, but whose output limit fits nowhere, to the
 	// longest context instead of refusing it.
 	AllowLongOutput bool
+	// IgnoresCaches says that the scheduler's policy is a baseline. It only words the reason for a placement.
+	IgnoresCaches bool
 	// Trace keeps a sample of each prompt's hashes in its Decision.
 	Trace bool
 
 	Aliases map[string]rules.Alias
+	Models  map[string]ModelPolicy
 	Rules   rules.List
 	// ExtraRoutes are passed on although the route table lacks them.
 	ExtraRoutes []ExtraRoute

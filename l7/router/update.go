@@ -67,6 +67,7 @@ func (r *Router) Update(u Update) {
 	for i := range u.Changed {
 		u.Changed[i].publishHealth()
 	}
+	close(before.superseded)
 	if len(gained) > 0 {
 		r.opts.Scheduler.Recall(func(w *scheduler.Request) bool { return gained[""] || w.Model == "" || gained[w.Model] })
 	}

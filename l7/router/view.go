@@ -26,6 +26,8 @@ type view struct {
 	// and unknown those that take a name which nobody lists.
 	anyModel, unlisted, unknown func() *model
 	cards                       func() []card
+	// superseded is closed once a newer view is in force.
+	superseded chan struct{}
 }
 
 // policy is Settings with their defaults, and their keys ready to compare.
@@ -38,6 +40,7 @@ type policy struct {
 
 func newPolicy(s Settings) *policy {
 	p := &policy{Settings: s.WithDefaults()}
+	p.Aliases = withFallbacks(s.Aliases, s.Models)
 	for _, key := range s.APIKeys {
 		p.keys = append(p.keys, hashedKey{key, sha256.Sum256([]byte(key.Secret))})
 	}
@@ -51,7 +54,7 @@ func newPolicy(s Settings) *policy {
 }
 
 func newView(p *policy, members []*member) *view {
-	v := &view{policy: p, members: members}
+	v := &view{policy: p, members: members, superseded: make(chan struct{})}
 	v.anyModel = sync.OnceValue(func() *model { return v.offer(func(*member) bool { return true }) })
 	v.unlisted = sync.OnceValue(func() *model { return v.offer((*member).takesAnyModel) })
 	v.unknown = sync.OnceValue(func() *model {

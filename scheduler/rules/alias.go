@@ -10,8 +10,10 @@ import (
 type Side struct {
 	Model string
 	// Weight is this side's share of conversations, relative to the other sides.
-	// A side of weight zero is used only when no other is available.
+	// A side of weight zero is used only when no other is available, and the first such is preferred.
 	Weight float64
+	// FallbackFor names the model that this side stands in for, if it is a fallback. Those have no weight.
+	FallbackFor string
 }
 
 // Alias is another name for one model or, with several sides, a weighted canary.

@@ -122,6 +122,17 @@ type Decision struct {
 	CachedTokens *int    `json:"cached_tokens,omitempty"`
 	TTFTMillis   float64 `json:"ttft_ms,omitempty"`
 	Status       int     `json:"status"`
+
+	// These are as in the access log.
+	Conversation string  `json:"conversation,omitempty"`
+	Reason       string  `json:"reason,omitempty"`
+	BestTokens   int     `json:"best_cached_tokens"`
+	BestEndpoint string  `json:"best_endpoint,omitempty"`
+	FallbackFor  string  `json:"fallback_for,omitempty"`
+	Rule         string  `json:"rule,omitempty"`
+	Attempts     int     `json:"attempts"`
+	QueueMillis  float64 `json:"queue_ms"`
+	Error        string  `json:"error,omitempty"`
 }
 
 // Source is one place where endpoints are discovered.

@@ -6,7 +6,7 @@ func commands() []command {
 		// Serving.
 		{"serve", "Balance requests over engines", runServe},
 		{"check", "Validate a configuration, and probe its endpoints", runCheck},
-		{"explain", "Show where a request would go, and why", runExplain},
+		{"explain", "Show where a request would go or went, and why", runExplain},
 
 		// Tokenizers.
 		{"tokenize", "Print the token ids of a request body", runTokenize},
@@ -16,6 +16,7 @@ func commands() []command {
 		{"status", "Show the endpoints, tokenizers and recent decisions", runStatus},
 		{"drain", "Stop new requests to a host or an endpoint", runDrain},
 		{"undrain", "Let requests reach it again", runUndrain},
+		{"reload", "Apply the configuration file again, or say why it is refused", runReload},
 		{"upgrade", "Hand the running service to the installed executable", runUpgrade},
 		{"doctor", "Check the kernel, capabilities, limits and CPU pinning", runDoctor},
 

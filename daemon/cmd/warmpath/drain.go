@@ -7,65 +7,58 @@ import (
 	"net"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
-	"time"
 
 	"warmpath/daemon/admin/api"
-)
-
-const (
-	drainPoll = 250 * time.Millisecond
-	// drainPatience is how many polls in a row may go unanswered, as they do over a restart.
-	drainPatience = 40
 )
 
 func runDrain(ctx context.Context, e *env, args []string) error {
 	flags := newFlags("drain HOST-OR-URL [--wait] [--timeout DURATION]")
 	connect := e.adminFlags(flags)
-	wait := flags.Bool("wait", false, "show the remaining streams, and exit 0 once there are none on any balancer")
-	timeout := flags.Duration("timeout", 0, "with --wait, exit 1 after this `DURATION`; the drain stays")
+	waiting := waitFlags(flags, "show the remaining streams, and exit 0 once there are none on any balancer")
 	targets, err := e.parse(flags, args, 1)
 	if err != nil {
 		return err
 	}
-	if *timeout < 0 || *timeout > 0 && !*wait {
-		return usagef("--timeout takes a positive duration, and needs --wait")
+	if err := waiting.check(); err != nil {
+		return err
 	}
 	client, endpoints, err := changeDrain(ctx, connect, targets, (*api.Client).Drain)
 	if err != nil {
 		return err
 	}
 	watch := drainWatch{e, map[string]string{}}
-	if done := watch.show(endpoints); done || !*wait {
+	if done := watch.show(endpoints); done || !waiting.wait {
 		return nil
 	}
-	if *timeout > 0 {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeoutCause(ctx, *timeout, fmt.Errorf("%s passed", *timeout))
-		defer cancel()
-	}
-	return watch.wait(ctx, client)
+	return waiting.until(ctx, client, "the drain stays", watch.look)
 }
 
 func runUndrain(ctx context.Context, e *env, args []string) error {
-	flags := newFlags("undrain HOST-OR-URL")
+	flags := newFlags("undrain HOST-OR-URL [--wait] [--timeout DURATION]")
 	connect := e.adminFlags(flags)
+	waiting := waitFlags(flags, "exit 0 once every endpoint that it names is healthy")
 	targets, err := e.parse(flags, args, 1)
 	if err != nil {
 		return err
 	}
-	_, endpoints, err := changeDrain(ctx, connect, targets, (*api.Client).Undrain)
+	if err := waiting.check(); err != nil {
+		return err
+	}
+	client, endpoints, err := changeDrain(ctx, connect, targets, (*api.Client).Undrain)
 	if err != nil {
 		return err
 	}
 	if len(endpoints) == 0 {
 		fmt.Fprintf(e.stdout, "%s: no longer drained, and not in the fleet at present\n", targets[0])
 	}
-	for _, endpoint := range endpoints {
-		fmt.Fprintf(e.stdout, "%s: %s\n", plain(endpoint.ID), plain(endpoint.State))
+	watch := undrainWatch{e, targets[0], map[string]string{}}
+	if done := watch.show(endpoints); done || !waiting.wait {
+		return nil
 	}
-	return nil
+	return waiting.until(ctx, client, "it stays undrained", watch.look)
 }
 
 type drainChange func(*api.Client, context.Context, string) ([]api.Endpoint, error)
@@ -133,32 +126,50 @@ func (w drainWatch) show(endpoints []api.Endpoint) (done bool) {
 	return done
 }
 
-func (w drainWatch) wait(ctx context.Context, client *api.Client) error {
-	for unanswered := 0; ; {
-		select {
-		case <-ctx.Done():
-			return fmt.Errorf("stopped waiting, and the drain stays: %w", context.Cause(ctx))
-		case <-time.After(drainPoll):
-		}
-		all, err := client.Endpoints(ctx)
-		if err != nil {
-			if unanswered++; unanswered >= drainPatience {
-				return err
-			}
-			continue
-		}
-		unanswered = 0
-		// An endpoint that left the fleet stays listed for as long as it has streams.
-		watched := slices.DeleteFunc(all, func(e api.Endpoint) bool { return w.shown[e.ID] == "" })
-		for _, endpoint := range watched {
-			if endpoint.State != api.StateDraining && endpoint.State != api.StateDrained {
-				return fmt.Errorf("%s is no longer drained", plain(endpoint.ID))
-			}
-		}
-		if w.show(watched) {
-			return nil
+func (w drainWatch) look(all []api.Endpoint) (done bool, _ error) {
+	// An endpoint that left the fleet stays listed for as long as it has streams.
+	watched := slices.DeleteFunc(all, func(e api.Endpoint) bool { return w.shown[e.ID] == "" })
+	for _, endpoint := range watched {
+		if !isDrained(endpoint) {
+			return false, fmt.Errorf("%s is no longer drained", plain(endpoint.ID))
 		}
 	}
+	return w.show(watched), nil
+}
+
+func isDrained(e api.Endpoint) bool {
+	return e.State == api.StateDraining || e.State == api.StateDrained
+}
+
+// undrainWatch prints a line whenever an endpoint's state changes.
+type undrainWatch struct {
+	*env
+	target string
+	shown  map[string]string // by endpoint id
+}
+
+func (w undrainWatch) show(endpoints []api.Endpoint) (done bool) {
+	done = len(endpoints) > 0
+	for _, endpoint := range endpoints {
+		done = done && endpoint.State == api.StateHealthy
+		if endpoint.State != w.shown[endpoint.ID] {
+			w.shown[endpoint.ID] = endpoint.State
+			fmt.Fprintf(w.stdout, "%s: %s\n", plain(endpoint.ID), plain(endpoint.State))
+		}
+	}
+	return done
+}
+
+// look also finds the endpoints that have joined the fleet since the undrain.
+func (w undrainWatch) look(all []api.Endpoint) (done bool, _ error) {
+	watched := slices.DeleteFunc(all, func(e api.Endpoint) bool {
+		u, err := url.Parse(e.URL)
+		return w.shown[e.ID] == "" && (err != nil || !slices.Contains([]string{e.URL, u.Host, u.Hostname()}, strings.TrimRight(w.target, "/")))
+	})
+	if i := slices.IndexFunc(watched, isDrained); i >= 0 {
+		return false, fmt.Errorf("%s has been drained again", plain(watched[i].ID))
+	}
+	return w.show(watched), nil
 }
 
 func count(n int, noun string) string {

@@ -18,7 +18,7 @@ import (
 )
 
 func runExplain(ctx context.Context, e *env, args []string) error {
-	flags := newFlags("explain [FILE] [--path PATH] [--header 'NAME: VALUE']... [--json]   (the request body is in FILE, or on stdin)")
+	flags := newFlags("explain [FILE] [--path PATH] [--header 'NAME: VALUE']... [--json] | --request-id ID   (the request body is in FILE, or on stdin)")
 	connect := e.adminFlags(flags)
 	path := flags.String("path", "", "the request's `PATH` (default: judged from the body)")
 	header := http.Header{}
@@ -30,6 +30,7 @@ func runExplain(ctx context.Context, e *env, args []string) error {
 		header.Add(strings.TrimSpace(name), strings.TrimSpace(value))
 		return nil
 	})
+	id := flags.String("request-id", "", "show instead where the recent request with this X-Request-Id `ID` went")
 	asJSON := flags.Bool("json", false, "print JSON")
 	files, err := e.parse(flags, args, 1)
 	if err != nil {
@@ -38,6 +39,12 @@ func runExplain(ctx context.Context, e *env, args []string) error {
 	client, err := connect()
 	if err != nil {
 		return err
+	}
+	if *id != "" {
+		if len(files) > 0 || *path != "" || len(header) > 0 {
+			return usagef("--request-id takes no body, --path or --header")
+		}
+		return explainPast(ctx, e, client, *id, *asJSON)
 	}
 	var body []byte
 	if len(files) == 0 || files[0] == "-" {
@@ -76,6 +83,9 @@ func writeExplanation(w io.Writer, x *router.Explanation) error {
 		rule = " by rule " + x.Rule
 	}
 	fmt.Fprintln(table, plainWhole(fmt.Sprintf("%s for %s, %s%d prompt tokens, pool %s%s, policy %s", x.Route, x.Model, count, x.PromptTokens, x.Pool, rule, x.Policy)))
+	if x.FallbackFor != "" {
+		fmt.Fprintln(table, plainWhole(x.FallbackFor+" has no usable endpoint, so this is its fallback."))
+	}
 	switch {
 	case x.Choice == "":
 		fmt.Fprintln(table, plainWhole("No endpoint can take it now: "+x.Reason))

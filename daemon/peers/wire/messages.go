@@ -157,7 +157,8 @@ func (m *Queued) fields(c *codec)      { c.id(1, &m.ID) }
 // Grant gives a request its place, until End or the end of the link.
 type Grant struct {
 	ID, Endpoint                uint64
-	Affinity                    uint8 // a scheduler.Affinity
+	Warmest                     uint64 // the endpoint that has BestTokens, if it is another
+	Affinity                    uint8  // a scheduler.Affinity
 	PredictedTokens, BestTokens int
 	CacheWait                   time.Duration
 }
@@ -170,6 +171,7 @@ func (m *Grant) fields(c *codec) {
 	c.count(4, &m.PredictedTokens)
 	c.count(5, &m.BestTokens)
 	c.duration(6, &m.CacheWait)
+	c.id(7, &m.Warmest)
 }
 
 // A Reason is why a request gets no place.
