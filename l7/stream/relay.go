@@ -17,7 +17,7 @@ type Source struct {
 	Conn    *upstream.Conn
 	silence Silence
 	// armed is the socket's deadline. It moves only when it has passed or must come sooner, which
-	// spares each event a timer.
+	// spares each event a timer, and most requests on a kept connection too.
 	armed time.Time
 	// steady is set once an answer flows without heartbeats. Its deadline then only moves later, and
 	// needs no arming until it passes.
@@ -26,7 +26,7 @@ type Source struct {
 
 // NewSource is for a connection on which a request is about to be sent.
 func NewSource(conn *upstream.Conn, silence Silence) Source {
-	s := Source{Conn: conn, silence: silence}
+	s := Source{Conn: conn, silence: silence, armed: conn.Deadline()}
 	s.arm(silence.sentAt, time.Time{})
 	return s
 }

@@ -160,6 +160,9 @@ func (c *Conn) StopUpload() {
 // SetDeadline makes reads return os.ErrDeadlineExceeded at t. They can go on after a later one.
 func (c *Conn) SetDeadline(t time.Time) { _ = c.socket.SetReadDeadline(t) }
 
+// Deadline is the one last set, which outlasts its request.
+func (c *Conn) Deadline() time.Time { return c.socket.readDeadline }
+
 // Interrupt makes the current read and all later ones fail. An unpolled descriptor becomes readable.
 func (c *Conn) Interrupt() { c.socket.interrupt() }
 
