@@ -1,22 +1,20 @@
-// Package demo runs the daemon over simulated engines, and shows conversations returning to warm caches.
+// Package demo runs the daemon over simulated engines, and sets its policy beside round robin.
 package demo
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
+	"net/http"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"slices"
-	"sync"
 	"syscall"
 	"time"
 
 	tokenizer "warmpath/assets/demo"
 	"warmpath/benchmarks/engine"
-	"warmpath/benchmarks/load"
 	"warmpath/daemon/admin/api"
 	"warmpath/tokenpool"
 )
@@ -71,7 +69,11 @@ func Run(ctx context.Context, opts Options) error {
 	if err != nil {
 		return err
 	}
-	args := []string{"serve", "--listen", opts.Listen, "--admin-listen", opts.AdminListen, "--tokenizer", "demo=" + dir}
+	config := filepath.Join(dir, "warmpath.yaml")
+	if err := writePolicy(config, "round-robin"); err != nil {
+		return err
+	}
+	args := []string{"serve", "--config", config, "--listen", opts.Listen, "--admin-listen", opts.AdminListen, "--tokenizer", "demo=" + dir}
 	var urls []string
 	for range engines {
 		server, err := engine.Start(engine.Options{Tokenize: Tokenize(encoder), TokenizeAPI: TokenizeAPI(encoder), NoRecords: true, MaxModelLen: 131072})
@@ -95,7 +97,7 @@ func Run(ctx context.Context, opts Options) error {
 	}
 	shown := make(chan error, 1)
 	go func() {
-		err := show(serving, opts, urls)
+		err := show(serving, opts, config, urls)
 		if err != nil && serving.Err() == nil {
 			stop()
 			shown <- err
@@ -110,21 +112,39 @@ func Run(ctx context.Context, opts Options) error {
 	return fmt.Errorf("the daemon ended (%v); if its ports are taken, choose others: make run RUNFLAGS='--listen ADDR --admin-listen ADDR'", daemon.ProcessState)
 }
 
-func show(ctx context.Context, opts Options, urls []string) error {
-	if err := awaitEngines(ctx, opts.AdminListen, urls); err != nil {
+func writePolicy(config, policy string) error {
+	return os.WriteFile(config, []byte("policy: "+policy+"\n"), 0o600)
+}
+
+func show(ctx context.Context, opts Options, config string, urls []string) error {
+	admin, err := api.NewClient(opts.AdminListen, "")
+	if err != nil {
+		return err
+	}
+	if err := awaitDaemon(ctx, admin, urls); err != nil {
 		return err
 	}
 	fmt.Fprintf(opts.Out, "\nwarmpath serves the model \"demo\" on http://%s, over %d simulated engines:\n", opts.Listen, engines)
 	for i, url := range urls {
 		fmt.Fprintf(opts.Out, "  %c  %s\n", 'A'+i, url)
 	}
-	fmt.Fprintf(opts.Out, "\nSending %d conversations that share a system prompt, %d turns each.\n\n", conversations, turns)
+	fmt.Fprintf(opts.Out, "\nSending %d conversations of %d turns by round robin, and then as many by warmpath's policy.\n", conversations, turns)
 	route := "http://" + opts.Listen + "/v1/chat/completions"
-	samples, err := converse(ctx, route)
+	inTurn, err := converse(ctx, route, 1)
 	if err != nil {
 		return err
 	}
-	printTurns(opts.Out, samples, urls)
+	if err := writePolicy(config, "prefix"); err != nil {
+		return err
+	}
+	if err := admin.Call(ctx, http.MethodPost, "/api/reload", nil, new(api.Status)); err != nil {
+		return err
+	}
+	byPrefix, err := converse(ctx, route, 2)
+	if err != nil {
+		return err
+	}
+	printTurns(opts.Out, urls, inTurn, byPrefix)
 	fmt.Fprintf(opts.Out, `
 Try it (the engines answer in made-up words):
   curl -i %s -H 'Content-Type: application/json' -d '{"model":"demo","stream":true,"messages":[{"role":"user","content":"Hello"}]}'
@@ -133,72 +153,24 @@ The status page is at http://%s/. Ctrl-C stops everything.
 	return nil
 }
 
-// awaitEngines waits until the daemon knows the models of these very engines.
-func awaitEngines(ctx context.Context, admin string, urls []string) error {
-	client, err := api.NewClient(admin, "")
-	if err != nil {
-		return err
-	}
+// awaitDaemon waits until the daemon knows the models of these very engines, and has loaded its tokenizer.
+func awaitDaemon(ctx context.Context, admin *api.Client, urls []string) error {
 	ctx, cancel := context.WithTimeout(ctx, time.Minute)
 	defer cancel()
 	for {
-		endpoints, err := client.Endpoints(ctx)
-		endpoints = slices.DeleteFunc(endpoints, func(e api.Endpoint) bool { return len(e.Models) == 0 || !slices.Contains(urls, e.URL) })
-		if len(endpoints) == len(urls) {
-			return nil
+		status, err := admin.Status(ctx)
+		if err == nil {
+			found := slices.DeleteFunc(status.Endpoints, func(e api.Endpoint) bool { return len(e.Models) == 0 || !slices.Contains(urls, e.URL) })
+			loaded := slices.ContainsFunc(status.Tokenizers, func(t api.Tokenizer) bool { return t.State != tokenpool.StateLoading })
+			if loaded && len(found) == len(urls) {
+				return nil
+			}
+			err = fmt.Errorf("the daemon found %d of %d engines, and its tokenizers are %v", len(found), len(urls), status.Tokenizers)
 		}
 		select {
 		case <-time.After(50 * time.Millisecond):
 		case <-ctx.Done():
-			return errors.Join(fmt.Errorf("the daemon found %d of %d engines", len(endpoints), len(urls)), err)
+			return err
 		}
 	}
-}
-
-// converse holds every conversation at once, and returns the samples by conversation and turn.
-func converse(ctx context.Context, route string) (samples [conversations][turns]load.Sample, err error) {
-	client := load.NewClient()
-	defer client.CloseIdleConnections()
-	system := load.Prose(rand.New(rand.NewPCG(0, 0)), 1500)
-	var failures [conversations]error
-	var all sync.WaitGroup
-	for i := range conversations {
-		all.Go(func() {
-			random := rand.New(rand.NewPCG(uint64(i), 1))
-			chat := load.Chat{Model: "demo", MaxTokens: 24, Stream: true}
-			chat.Say("system", system)
-			for turn, size := 0, 6000; turn < turns && failures[i] == nil; turn, size = turn+1, 200 {
-				chat.Say("user", load.Prose(random, size))
-				s := load.Send(ctx, client, route, chat.Body())
-				samples[i][turn], failures[i] = s, s.Err
-				chat.Say("assistant", s.Text)
-			}
-		})
-	}
-	all.Wait()
-	return samples, errors.Join(failures[:]...)
-}
-
-// printTurns shows the engines' own counts of cached tokens, not the daemon's predictions.
-func printTurns(w io.Writer, samples [conversations][turns]load.Sample, urls []string) {
-	engineOf := func(s load.Sample) int {
-		return slices.Index(urls, s.Header.Get("X-Warmpath-Endpoint"))
-	}
-	fmt.Fprintln(w, "  conversation  turn  engine  prompt tokens  cached  first token")
-	var returned, prompt, cached int
-	for i, conversation := range samples {
-		for turn, s := range conversation {
-			fmt.Fprintf(w, "  %12d  %4d  %6c  %13d  %5d%%  %8d ms\n", i+1, turn+1, 'A'+engineOf(s), s.PromptTokens,
-				100*s.CachedTokens/max(s.PromptTokens, 1), s.TTFT.Milliseconds())
-			if turn == 0 {
-				continue
-			}
-			prompt, cached = prompt+s.PromptTokens, cached+s.CachedTokens
-			if engineOf(s) == engineOf(conversation[turn-1]) {
-				returned++
-			}
-		}
-	}
-	fmt.Fprintf(w, "\n%d of %d follow-ups returned to their engine, which had %d%% of their tokens cached.\n",
-		returned, conversations*(turns-1), 100*cached/max(prompt, 1))
 }

@@ -44,7 +44,7 @@ func testDemo(t *testing.T, program string) {
 		shown += lines.Text() + "\n"
 	}
 	curl := regexp.MustCompile(`curl -i (\S+) .* -d '(.*)'`).FindStringSubmatch(shown)
-	if curl == nil || !regexp.MustCompile(`1[12] of 12 follow-ups returned to their engine, which had [89]\d%`).MatchString(shown) {
+	if curl == nil || !regexp.MustCompile(`Round robin: \d+ of 12 .*\nwarmpath: +1[12] of 12 follow-ups returned to their engine; [89]\d% cached`).MatchString(shown) {
 		t.Fatalf("the demo shows:\n%s", shown)
 	}
 	if s := load.Send(t.Context(), load.NewClient(), curl[1], []byte(curl[2])); s.Err != nil || s.Text != engine.Reply("Hello", 16) {
