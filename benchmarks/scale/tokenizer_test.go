@@ -15,7 +15,7 @@ import (
 )
 
 // slowLoop takes a template well over the default budget.
-const slowLoop = `{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}`
+const slowLoop = `{% for a in range(9999) %}{% for b in range(9999) %}{% set c = [a, b] | tojson %}{% endfor %}{% endfor %}`
 
 // BenchmarkSlowTokenizer compares first tokens with a tokenizer that never meets its budget, and
 // with none. A rule on tokens makes every request want its ids.

@@ -236,12 +236,14 @@ fn decode_blocks(input: &[u8], output: &mut [u8]) -> (usize, usize) {
         output[written..].first_chunk_mut(),
     ) {
         *to = *from;
-        let plain = plain_prefix(from);
+        // With a constant step, the next block needn't wait for this one's result.
+        let Some(plain) = first_special(from) else {
+            read += BLOCK;
+            written += BLOCK;
+            continue;
+        };
         read += plain;
         written += plain;
-        if plain == BLOCK {
-            continue;
-        }
         match input[read..] {
             [b'\\', letter, ..] if ESCAPES[usize::from(letter)] != 0 => {
                 to[plain] = ESCAPES[usize::from(letter)]
@@ -271,7 +273,7 @@ fn is_plain(byte: &u8) -> bool {
 }
 
 #[cfg(target_arch = "x86_64")]
-fn plain_prefix(block: &[u8; BLOCK]) -> usize {
+fn first_special(block: &[u8; BLOCK]) -> Option<usize> {
     use std::arch::x86_64::*;
     // SAFETY: every x86-64 has SSE2, and both loads lie within the block.
     let special = |offset: usize| unsafe {
@@ -283,10 +285,11 @@ fn plain_prefix(block: &[u8; BLOCK]) -> usize {
             control,
         )) as u32
     };
-    (special(0) | special(16) << 16).trailing_zeros() as usize
+    let found = special(0) | special(16) << 16;
+    (found != 0).then(|| found.trailing_zeros() as usize)
 }
 
 #[cfg(not(target_arch = "x86_64"))]
-fn plain_prefix(block: &[u8; BLOCK]) -> usize {
-    block.iter().take_while(|byte| is_plain(byte)).count()
+fn first_special(block: &[u8; BLOCK]) -> Option<usize> {
+    block.iter().position(|byte| !is_plain(byte))
 }

@@ -58,11 +58,13 @@ impl Piece<'_> {
 }
 
 fn join<'v>(texts: impl Iterator<Item = &'v Value>, separator: &str) -> Value {
-    let texts: Vec<&Value> = texts.filter(|text| text.is_true()).collect();
-    if let [only] = texts[..] {
+    let mut texts = texts.filter(|text| text.is_true());
+    let (first, second) = (texts.next(), texts.next());
+    if let (Some(only), None) = (first, second) {
         return only.clone();
     }
-    let texts: Vec<&str> = texts.iter().filter_map(|text| text.as_str()).collect();
+    let texts = first.into_iter().chain(second).chain(texts);
+    let texts: Vec<&str> = texts.filter_map(Value::as_str).collect();
     Value::from(texts.join(separator))
 }
 
