@@ -13,7 +13,8 @@ type tokenizer struct{ *tokenpool.Pool }
 
 func (t tokenizer) Tokenize(ctx context.Context, r router.TokenRequest, tokens *router.Tokens) error {
 	request := tokenpool.Request{
-		Model: r.Model, Kind: tokenKind(r.Route), Body: r.Body, TextBytes: r.TextBytes, SkipLocal: r.SkipLocal, NoWait: r.NoWait,
+		Model: r.Model, Kind: tokenKind(r.Route), Body: r.Body, TextBytes: r.TextBytes,
+		SkipLocal: r.SkipLocal, NoWait: r.NoWait, UsesPrefix: r.UsesPrefix,
 	}
 	if r.Remote != nil {
 		request.Remote = r.Remote

@@ -37,6 +37,8 @@ type job struct {
 	// late is set if the request never waits. The job then counts its own outcome in tally.
 	late  *Late
 	tally *tally
+	// tokensWhenDue is how many tokens such a job had counted at its last step within the budget.
+	tokensWhenDue int
 
 	timer *time.Timer
 	// abandoned is set once the rest is work for idle time: by the request when it stops waiting,
@@ -61,7 +63,7 @@ func newJob(pool *Pool) *job {
 
 func (j *job) start(entry *entry, request Request, late *Late, budget time.Duration) {
 	j.due, j.streak = time.Now().Add(budget), entry.encoder.pace.of(len(request.Body))
-	j.late, j.tally = late, entry.tally
+	j.late, j.tally, j.tokensWhenDue = late, entry.tally, 0
 	j.encoding = encoding{encoder: entry.encoder, countOnly: late != nil, ids: j.ids[:0], ends: j.ends[:0]}
 	j.kind, j.body = request.Kind, append(j.body[:0], request.Body...)
 	j.steps, j.result, j.hasResult = 0, progress{}, false
@@ -72,13 +74,13 @@ func (j *job) start(entry *entry, request Request, late *Late, budget time.Durat
 // wait returns when the job is done or due, with what there is by then.
 func (j *job) wait(ctx context.Context, result *Result, done *progress) Outcome {
 	j.timer.Reset(time.Until(j.due))
-	outcome := OutcomeDeadline
+	outcome, streak := OutcomeDeadline, j.streak
 	select {
 	case <-j.done:
 		j.timer.Stop()
 		outcome = j.outcome
 		if outcome != OutcomeQueueFull {
-			j.streak.met()
+			streak.met()
 		}
 		if j.hasResult {
 			// The prefix starts the job's buffer, so the two can swap instead of copying.
@@ -91,13 +93,15 @@ func (j *job) wait(ctx context.Context, result *Result, done *progress) Outcome 
 		j.timer.Stop()
 		outcome = OutcomeCancelled
 	case <-j.timer.C:
-		j.streak.missed()
 	}
 	// The job now belongs to the workers alone, who finish it when they are idle.
 	j.abandoned.Store(true)
 	if published := j.published.Load(); published != nil {
 		*done = *published
 		result.IDs = append(result.IDs, done.prefix...)
+	}
+	if outcome == OutcomeDeadline {
+		streak.missed(len(result.IDs))
 	}
 	return outcome
 }
@@ -132,7 +136,7 @@ func (j *job) urgency() urgency {
 func (j *job) expire(now time.Time) {
 	if j.urgency() == withinBudget && now.After(j.due) {
 		j.abandoned.Store(true)
-		j.streak.missed()
+		j.streak.missed(j.tokensWhenDue)
 		j.report(OutcomeDeadline)
 	}
 }
@@ -182,6 +186,8 @@ func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 	if j.late == nil {
 		soFar := j.progress()
 		j.published.Store(&soFar)
+	} else if time.Now().Before(j.due) {
+		j.tokensWhenDue = j.progress().tokens
 	}
 	switch size := slice.End - slice.Start; {
 	case size > maxSliceBytes:

@@ -3,6 +3,7 @@ package tokenpool
 import (
 	"context"
 	"maps"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -128,6 +129,41 @@ func TestTokenizerThatKeepsMissingItsBudgetIsNotWaitedForUntilItRecovers(t *test
 		drain(pool)
 		f(long, OutcomeDeadline, DefaultBudget)
 		wantOutcomes(t, pool, map[string]uint64{"deadline": slowAfterMisses + 2, "slow": 2})
+	})
+}
+
+func TestMissedBudgetThatLeavesALongPrefixIsStillWorthWaitingFor(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		pool, seed := stalled(t, one(demoFolder(t))), uint64(0)
+		// Each prompt is new, and gets so many steps within its budget.
+		f := func(steps int, usesPrefix bool, want Outcome) {
+			t.Helper()
+			seed++
+			var worker sync.WaitGroup
+			worker.Go(func() {
+				time.Sleep(time.Millisecond)
+				for range steps {
+					stepOnce(pool, &pool.queue.quick)
+				}
+				time.Sleep(DefaultBudget)
+				drain(pool)
+			})
+			got := tokenize(t, pool, Request{Body: chat(prose(seed, 40_000)), UsesPrefix: usesPrefix})
+			if worker.Wait(); got.Outcome != want {
+				t.Fatalf("request %d is %s, want %s", seed, got.Outcome, want)
+			}
+		}
+		const many, few = 12, 1
+		for range slowAfterMisses + 1 {
+			f(many, true, OutcomeDeadline)
+		}
+		f(many, false, OutcomeSlow)
+		for range slowAfterMisses {
+			f(few, true, OutcomeDeadline)
+		}
+		f(few, true, OutcomeSlow)
+		f(many, true, OutcomeSlow)
+		f(many, true, OutcomeDeadline)
 	})
 }
 

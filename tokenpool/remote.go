@@ -38,7 +38,7 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 	}
 	request.Body = bytes.Clone(request.Body)
 	streak := p.remotePaces[xxh3.HashString(request.Model)%remotePaces].of(len(request.Body))
-	if streak.slow() {
+	if streak.slow(false) {
 		result.Late = newLate(OutcomeSlow)
 		go p.askLate(context.WithoutCancel(ctx), config.Budget, request, streak, result.Late)
 		return OutcomeSlow
@@ -73,7 +73,7 @@ func (p *Pool) tokenizeRemotely(ctx context.Context, config Config, request Requ
 	case ctx.Err() != nil:
 		return OutcomeCancelled
 	case overdue(call):
-		streak.missed()
+		streak.missed(0)
 		return OutcomeRemoteDeadline
 	}
 	return OutcomeRemoteError

@@ -20,6 +20,8 @@ type Request struct {
 	SkipLocal bool
 	// NoWait is for a request that has no use for local ids, and wants only their count, later.
 	NoWait bool
+	// UsesPrefix is for a request that gains by the first of its ids, even without the rest.
+	UsesPrefix bool
 }
 
 // Result is a request's tokens. Reusing one reuses the memory of IDs.
@@ -116,13 +118,13 @@ func (p *Pool) tokenizeHere(ctx context.Context, config Config, entry *entry, re
 	}
 	streak := entry.encoder.pace.of(len(request.Body))
 	outcome := OutcomePending
-	if !request.NoWait && streak.slow() {
+	if !request.NoWait && streak.slow(request.UsesPrefix) {
 		outcome = OutcomeSlow
 	}
 	if request.NoWait || outcome == OutcomeSlow {
 		result.Late = newLate(outcome)
 	}
-	if request.NoWait && !streak.slow() {
+	if request.NoWait && !streak.slow(false) {
 		result.Late.awaitUntil = time.Now().Add(min(config.Budget, maxAwait))
 	}
 	job := p.jobs.Get().(*job)

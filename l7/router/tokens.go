@@ -32,6 +32,8 @@ type TokenRequest struct {
 	SkipLocal bool
 	// NoWait is set if the ids can't change where the request goes. Only its record wants their count.
 	NoWait bool
+	// UsesPrefix is set if KV events can place the request by the first of its ids.
+	UsesPrefix bool
 	// Remote, if set, is asked when no local tokenizer is usable.
 	Remote *Remote
 }
@@ -141,7 +143,7 @@ func (p *Plan) countTokens(ctx context.Context, c *choice, prompt *prompt) (outc
 	tokenizer := p.router.opts.Tokenizer
 	request := TokenRequest{
 		Model: c.tokenizerName(tokenizer), Route: p.Route, Body: p.request.Body, TextBytes: prompt.size.TextBytes,
-		NoWait: !p.request.dryRun && !p.needsLocalTokens(c, prompt),
+		NoWait: !p.request.dryRun && !p.needsLocalTokens(c, prompt), UsesPrefix: c.model.kvEvents,
 	}
 	configured := tokenizer.Has(request.Model)
 	request.SkipLocal = configured && !slices.ContainsFunc(c.model.offers, func(o offer) bool {
