@@ -15,6 +15,7 @@ import (
 
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/daemontest"
+	"warmpath/daemon/discovery/etcdtest"
 	"warmpath/daemon/discovery/kubetest"
 	"warmpath/daemon/packaging/envoy"
 )
@@ -182,4 +183,29 @@ func TestPickerThatIsKilledCutsVisiblyAndComesBack(t *testing.T) {
 	d.Restart()
 	d.URL = g.url
 	mustChat(t, d, hello)
+}
+
+func TestPickersThatArePeersScheduleAsOne(t *testing.T) {
+	t.Parallel()
+	engines, fleet := startFleet(t, 3, engine.Options{})
+	opts := options{Endpoints: fleet, Files: map[string]string{"token": "shared"}, YAML: "listen: off\n" + picking + fmt.Sprintf(`
+discovery: {etcd: {endpoints: [%q]}}
+peers: {listen: 127.0.0.1:0, budget: 1s, token: {file: token}}`, etcdtest.Start(t).URL)}
+	var nodes []*balancer
+	for range 2 {
+		nodes = append(nodes, daemontest.Start(t, opts))
+		daemontest.WaitLeader(t, nodes...)
+	}
+	for _, d := range nodes {
+		behindGateway(t, d, false)
+	}
+	// A subset forces each conversation onto an engine, which the other picker must then know of.
+	for n := range 6 {
+		wantFrom(t, nodes[n%2].Chat(unique(n), subsetHeader, engines[n%3].Addr), engines[n%3])
+		next := nodes[1-n%2].Chat(unique(n))
+		if wantFrom(t, next, engines[n%3]); !strings.Contains(next.Header.Get("X-Warmpath-Route"), "affinity=text") {
+			t.Errorf("conversation %d was placed by %s", n, next.Header.Get("X-Warmpath-Route"))
+		}
+	}
+	daemontest.WaitNoCounts(t, nodes...)
 }

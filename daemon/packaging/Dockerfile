@@ -10,13 +10,13 @@ ENV CARGO_HOME=/usr/local/cargo RUSTUP_HOME=/usr/local/rustup PATH=/usr/local/ca
 WORKDIR /src
 COPY . .
 ARG VERSION=unknown
-RUN make build VERSION="$VERSION" && install -d /out/state
+RUN make build VERSION="$VERSION"
 
-# The program needs glibc and libstdc++, which this image has.
+# The program needs glibc and libgcc, which this image has.
 FROM docker.io/library/debian:bookworm-slim
 COPY --from=build /etc/ssl/certs/ca-certificates.crt /etc/ssl/certs/ca-certificates.crt
 COPY --from=build /src/bin/warmpath /usr/local/bin/warmpath
-COPY --from=build --chown=65532:65532 /out/state /var/lib/warmpath
+RUN install -d -o 65532 -g 65532 /var/lib/warmpath
 ENV STATE_DIRECTORY=/var/lib/warmpath
 USER 65532:65532
 ENTRYPOINT ["/usr/local/bin/warmpath"]
