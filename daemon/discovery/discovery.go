@@ -231,7 +231,7 @@ func (d *Discovery) plan(config Config) ([]*watcher, error) {
 		if err != nil {
 			return nil, fmt.Errorf("discovery.kubernetes[%d]: %w", i, err)
 		}
-		plan = append(plan, &watcher{kind: "kubernetes", name: c.Query.String(), config: c, source: &kubernetesSource{c, pods, d.opts.Normalize}})
+		plan = append(plan, &watcher{kind: "kubernetes", name: c.String(), config: c, source: &kubernetesSource{c, pods, d.opts.Normalize}})
 	}
 	return plan, nil
 }
