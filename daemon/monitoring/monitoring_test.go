@@ -23,6 +23,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"warmpath/assets/demo"
+	"warmpath/benchmarks/cachetest"
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/load"
 	"warmpath/daemon/daemontest"
@@ -209,7 +210,7 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 }
 
 func TestSmallCacheRaisesItsAlert(t *testing.T) {
-	db := startDatabase(t, daemontest.StartShortOfCache(t, ""))
+	db := startDatabase(t, cachetest.StartShortOfCache(t, ""))
 	db.await(t, true, alertRules(t)["WarmpathCacheTooSmall"])
 }
 
