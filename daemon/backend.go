@@ -32,10 +32,20 @@ func (b backend) Ready() error {
 	if b.stopping.Load() {
 		return errStopping
 	}
-	if err := b.routerReady(); err != nil {
+	return b.partsReady()
+}
+
+func (d *Daemon) partsReady() error {
+	if err := d.routerReady(); err != nil {
 		return err
 	}
-	return b.tokens.Ready()
+	return d.tokens.Ready()
+}
+
+// healthy is Ready for the serving port. That stays up when this process is replaced, and a load
+// balancer that asks on a kept connection must not hear otherwise.
+func (d *Daemon) healthy() bool {
+	return (!d.stopping.Load() || d.isReplaced()) && d.partsReady() == nil
 }
 
 func (b backend) WriteMetrics(w io.Writer) {

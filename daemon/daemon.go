@@ -189,7 +189,7 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	engines := proxy.NewEngines(d.relay, d.logger, d.metrics)
 	d.router = router.New(router.Options{Scheduler: placer, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
 	d.recorder = record.NewRecorder(d.metrics)
-	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Logger: d.logger, Metrics: d.metrics})
+	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Healthy: d.healthy, Logger: d.logger, Metrics: d.metrics})
 	d.settings.Load().attach(d.recorder)
 	d.background.Go(func() { d.router.Run(d.life) })
 	d.background.Go(func() { d.recorder.Run(d.life) })
@@ -223,7 +223,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 		return err
 	}
 	opts := edge.Options{
-		Handler: d.proxy, Limits: c.EdgeLimits(), Logger: d.logger, Metrics: d.metrics,
+		Handler: d.proxy, Limits: c.EdgeLimits(), ProxySenders: c.ProxySenders(), Logger: d.logger, Metrics: d.metrics,
 	}
 	if d.group != nil {
 		opts.Listeners, opts.Steering = d.group.Listeners(), d.group
@@ -270,8 +270,9 @@ func (d *Daemon) Addr() net.Addr {
 // AdminAddr is where the admin listener is.
 func (d *Daemon) AdminAddr() net.Addr { return d.adminSocket.Addr() }
 
-// Run serves until ctx ends or a successor takes over. It then lets the open requests finish, for
-// as long as shutdown_grace allows from the end of ctx, and closes everything.
+// Run serves until ctx ends or a successor takes over. After the end of ctx it fails its health checks, and
+// accepts for shutdown_delay. It then lets the open requests finish, for as long as shutdown_grace allows,
+// and closes everything.
 func (d *Daemon) Run(ctx context.Context) {
 	select {
 	case <-ctx.Done():
@@ -290,15 +291,16 @@ func (d *Daemon) Run(ctx context.Context) {
 		d.scheduler.Configure(scheduling)
 	}
 
-	grace := d.settings.Load().ShutdownGrace
+	delay, grace := d.settings.Load().ShutdownDelay, d.settings.Load().ShutdownGrace
 	select {
 	case <-d.replaced:
 		d.logger.Info("replaced; finishing the open requests")
+		delay = 0
 		d.fleet.StopEvents()
 		d.background.Go(d.closeAdmin)
 	default:
-		d.logger.Info("stopping; finishing the open requests", "grace", grace)
-		d.process.Stopping(grace)
+		d.logger.Info("stopping; finishing the open requests", "delay", delay, "grace", grace)
+		d.process.Stopping(delay + grace)
 	}
 	overdue, expire := context.WithCancel(context.Background())
 	var timer sync.WaitGroup
@@ -308,13 +310,14 @@ func (d *Daemon) Run(ctx context.Context) {
 		case <-overdue.Done():
 		}
 		select {
-		case <-time.After(grace):
+		case <-time.After(delay + grace):
 			expire()
 		case <-overdue.Done():
 		}
 	})
 	var picker sync.WaitGroup
-	picker.Go(func() { d.stopPicker(overdue) })
+	picker.Go(func() { d.stopPicker(overdue, delay) })
+	time.Sleep(delay)
 	if err := d.edge.Shutdown(overdue, d.opts.IdleGrace); err != nil {
 		d.logger.Warn("shutdown_grace has passed", "cause", err)
 	}

@@ -7,6 +7,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"time"
 
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/config"
@@ -70,8 +71,8 @@ func (p *pickerParts) configure(c *config.Config) {
 	}
 }
 
-// stopPicker lets the picker's open requests finish until overdue ends.
-func (d *Daemon) stopPicker(overdue context.Context) {
+// stopPicker takes requests for at least delay, and lets the open ones finish until overdue ends.
+func (d *Daemon) stopPicker(overdue context.Context, delay time.Duration) {
 	if d.picker.server == nil {
 		return
 	}
@@ -80,7 +81,7 @@ func (d *Daemon) stopPicker(overdue context.Context) {
 	case <-d.replaced:
 		err = d.picker.server.HandOver(overdue)
 	default:
-		err = d.picker.server.Stop(overdue, d.opts.IdleGrace)
+		err = d.picker.server.Stop(overdue, max(delay, d.opts.IdleGrace))
 	}
 	if err != nil {
 		d.logger.Warn("shutdown_grace has passed", "cause", err)

@@ -89,6 +89,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	}
 	d.scheduler.Configure(c.SchedulerOptions())
 	d.edge.SetLimits(c.EdgeLimits())
+	d.edge.SetProxySenders(c.ProxySenders())
 	d.picker.configure(c)
 	s.attach(d.recorder)
 	d.peers.configure(c)
@@ -99,12 +100,14 @@ func (d *Daemon) reload(ctx context.Context) error {
 }
 
 // retiring reports whether the daemon is on its way out. The caller holds changing.
-func (d *Daemon) retiring() bool {
+func (d *Daemon) retiring() bool { return d.isReplaced() || d.stopping.Load() }
+
+func (d *Daemon) isReplaced() bool {
 	select {
 	case <-d.replaced:
 		return true
 	default:
-		return d.stopping.Load()
+		return false
 	}
 }
 

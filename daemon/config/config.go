@@ -15,6 +15,7 @@ type Config struct {
 	FastPath      string        `yaml:"fast_path"`
 	KernelRelay   bool          `yaml:"kernel_relay"`
 	Policy        string        `yaml:"policy"`
+	ShutdownDelay time.Duration `yaml:"shutdown_delay"`
 	ShutdownGrace time.Duration `yaml:"shutdown_grace"`
 	Admin         Admin         `yaml:"admin"`
 	Log           Log           `yaml:"log"`
@@ -163,6 +164,8 @@ type Clients struct {
 	SessionHeader   string       `yaml:"session_header"`
 	TenantHeader    string       `yaml:"tenant_header"`
 	PriorityHeader  string       `yaml:"priority_header"`
+	TrustedProxies  []string     `yaml:"trusted_proxies"`
+	ProxyProtocol   bool         `yaml:"proxy_protocol"`
 }
 
 // ClientKeys is a file of keys that share a tenant and a priority.

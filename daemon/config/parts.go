@@ -23,6 +23,7 @@ func (c *Config) RouterSettings() router.Settings {
 	s := router.Settings{
 		RequireKey:      len(c.Clients.APIKeys) > 0,
 		CORSOrigins:     c.Clients.CORSOrigins,
+		TrustedProxies:  c.Clients.trusted(),
 		HideRouting:     c.Clients.HideRouting,
 		AllowLongOutput: c.Clients.AllowLongOutput,
 		Trace:           c.Log.TraceFile != "",

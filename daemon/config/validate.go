@@ -32,6 +32,7 @@ func (v *validator) validate(c *Config) {
 	v.models(c)
 	v.routing(c)
 	v.clients(&c.Clients)
+	v.proxies(c)
 	v.limits(c)
 	v.picker(c)
 	v.peers(c)

@@ -25,6 +25,9 @@ listen: 127.0.0.1:8080
 # Steering of connections in the kernel: auto, on or off.
 #fast_path: auto
 
+# Behind a load balancer: how long to go on accepting after /health has begun to fail.
+#shutdown_delay: 0s
+
 # How long streams may take to finish when the service is stopped.
 #shutdown_grace: 5m
 

@@ -10,6 +10,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"warmpath/l7/forwarded"
 	"warmpath/l7/http1"
 	"warmpath/l7/rawio"
 )
@@ -75,6 +76,8 @@ type Conn struct {
 	mu    sync.Mutex
 	phase phase
 	since time.Time
+	// preamble is set while a PROXY header may yet come, which replaces peer.
+	preamble *forwarded.Preamble
 	// used is set once a request has been served.
 	used      bool
 	overLimit bool
@@ -88,6 +91,9 @@ type Conn struct {
 func newConn(w *worker, peer netip.AddrPort) *Conn {
 	c := &Conn{server: w.server, worker: w, peer: peer, since: time.Now()}
 	c.ctx, c.endCtx = context.WithCancel(context.Background())
+	if w.server.proxySenders.Load().Trusts(peer.Addr()) {
+		c.preamble = new(forwarded.Preamble)
+	}
 	return c
 }
 
@@ -101,7 +107,7 @@ func (c *Conn) open(l link) {
 // Context ends when the client leaves. A half-close counts as leaving.
 func (c *Conn) Context() context.Context { return c.ctx }
 
-// Peer is the client's address.
+// Peer is the connection's other end, or the client that its PROXY header names.
 func (c *Conn) Peer() netip.AddrPort { return c.peer }
 
 // KeepAlive reports whether another request may follow this one.

@@ -20,6 +20,8 @@ type outlet struct {
 	raw syscall.RawConn
 	// trySend is send, bound once so that using it allocates nothing.
 	trySend func(fd uintptr)
+	// early is input that came with a PROXY header. It belongs to the reader.
+	early []byte
 
 	mu sync.Mutex
 	// room is how much may be unsent. While it is 0, writes wait instead.
@@ -35,6 +37,16 @@ func newOutlet(socket net.Conn) (*outlet, error) {
 	o := &outlet{Conn: socket, raw: raw}
 	o.trySend = o.send
 	return o, err
+}
+
+func (o *outlet) Read(p []byte) (int, error) {
+	if len(o.early) == 0 {
+		o.early = nil
+		return o.Conn.Read(p)
+	}
+	n := copy(p, o.early)
+	o.early = o.early[n:]
+	return n, nil
 }
 
 // send leaves in offered what the socket doesn't take. The caller holds mu.

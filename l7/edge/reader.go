@@ -8,6 +8,7 @@ import (
 	"io"
 	"time"
 
+	"warmpath/l7/forwarded"
 	"warmpath/l7/http1"
 )
 
@@ -109,14 +110,17 @@ func (c *Conn) readBacklog() bool {
 
 // read consumes data up to the end of one request, and returns what is left.
 func (c *Conn) read(data []byte) []byte {
-	if c.phase == idle {
+	var err *http1.Error
+	if c.preamble != nil {
+		data, err = c.readPreamble(data)
+	}
+	if err == nil && c.phase == idle {
 		// Some clients end a body with a spare line break.
 		if data = bytes.TrimLeft(data, "\r\n"); len(data) == 0 {
 			return nil
 		}
 		c.enter(readingHead)
 	}
-	var err *http1.Error
 	if c.phase == readingHead {
 		data, err = c.readHead(data)
 	}
@@ -135,6 +139,9 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 	if before > 0 {
 		c.head = append(c.head, data[:min(len(data), http1.MaxHeadBytes)]...)
 	} else if data[0] < 'A' {
+		if forwarded.IsHeader(data) {
+			return nil, errStrayProxyHeader
+		}
 		return nil, &http1.Error{Status: 400, Cause: "malformed HTTP: the request does not begin with a method (is the client using TLS?)"}
 	}
 	window := c.head
@@ -154,6 +161,8 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 
 	r, limits := &c.request, c.server.limits.Load()
 	switch err := r.Parse(c.head); {
+	case err != nil && forwarded.IsHeader(c.head):
+		return nil, errStrayProxyHeader
 	case err != nil:
 		return nil, err
 	case c.overLimit:

@@ -20,6 +20,7 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/l7/forwarded"
 	"warmpath/l7/rawio"
 )
 
@@ -97,10 +98,12 @@ type Options struct {
 	Listeners []net.Listener
 	Steering  Steering
 	// TLS, if set, is spoken on every connection.
-	TLS     *tls.Config
-	Limits  Limits
-	Logger  *slog.Logger
-	Metrics *metrics.Set
+	TLS *tls.Config
+	// ProxySenders is the first value of Server.SetProxySenders.
+	ProxySenders forwarded.Proxies
+	Limits       Limits
+	Logger       *slog.Logger
+	Metrics      *metrics.Set
 }
 
 // Server serves HTTP/1.x on a set of listeners.
@@ -110,6 +113,8 @@ type Server struct {
 	runners runners
 	// limits is written by SetLimits.
 	limits atomic.Pointer[Limits]
+	// proxySenders is written by SetProxySenders.
+	proxySenders atomic.Pointer[forwarded.Proxies]
 	// buffered counts the request bytes held, and is written by every buffer.
 	buffered atomic.Int64
 	// draining and idleGrace are written by Shutdown.
@@ -140,6 +145,7 @@ func Start(opts Options) (*Server, error) {
 		timeouts:     opts.Metrics.GetOrCreateCounter("warmpath_client_timeouts_total"),
 	}
 	s.SetLimits(opts.Limits)
+	s.SetProxySenders(opts.ProxySenders)
 	opts.Metrics.GetOrCreateGauge("warmpath_connections", func() float64 { return float64(s.Connections()) })
 	opts.Metrics.GetOrCreateGauge("warmpath_buffered_request_bytes", func() float64 { return float64(s.buffered.Load()) })
 

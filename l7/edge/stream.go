@@ -58,6 +58,9 @@ func (s *Server) serveStream(fd int, w *worker, peer netip.AddrPort) {
 
 func (s *stream) readInto(c *Conn) {
 	buffer := make([]byte, 4<<10)
+	if c.server.opts.TLS != nil && !s.skipPreamble(c, buffer) {
+		return
+	}
 	for {
 		n, err := s.conn.Read(buffer)
 		if n > 0 && c.feed(buffer[:n]) {

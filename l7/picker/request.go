@@ -126,7 +126,8 @@ func parseHead(header http1.Header, head *http1.Request) *http1.Error {
 	return head.Parse(append(text, "\r\n"...))
 }
 
-// notePeer records the client's address if Envoy gives it, and otherwise Envoy's own.
+// notePeer records the client's address if Envoy gives it, and otherwise Envoy's own. If that is a trusted
+// proxy's, X-Forwarded-For leads on from it.
 func (x *exchange) notePeer(message *extproc.Request) {
 	if source := message.Attribute("source.address"); source != "" {
 		x.record.Peer = parseAddress(source)
@@ -135,6 +136,7 @@ func (x *exchange) notePeer(message *extproc.Request) {
 			x.record.Peer = address.AddrPort()
 		}
 	}
+	x.record.Peer = x.access.Settings().TrustedProxies.Client(x.record.Peer, x.head.Header)
 }
 
 func (x *exchange) takeRequestBody(message *extproc.Request) *openai.Error {

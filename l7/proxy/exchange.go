@@ -34,6 +34,8 @@ type visit struct {
 	access  router.Access
 	// inflated is set if the body came compressed.
 	inflated bool
+	// healthCheck keeps the request out of the record.
+	healthCheck bool
 	// plan is nil once the request can't be sent again.
 	plan *router.Plan
 	// decode is the second leg of a split attempt. stopPrefill is set if the first runs beside it.
@@ -84,10 +86,14 @@ func (x *exchange) serve() (err *openai.Error) {
 	x.access, err = routing.Authorize(&r.Request)
 	settings := x.access.Settings()
 	x.record.Route = x.access.Route
+	x.record.Peer = settings.TrustedProxies.Client(x.conn.Peer(), r.Header)
 	x.stream.Reset(&x.response, stream.Options{HeadWait: settings.Timeouts.StreamHead, Heartbeat: settings.Timeouts.Heartbeat})
 	switch {
 	case r.Err != nil:
 		return router.Unreadable(r.Err)
+	case x.access.IsHealthCheck(&r.Request):
+		x.answerHealthCheck()
+		return nil
 	case x.access.IsPreflight(&r.Request):
 		x.send(&stream.Answer{Status: http.StatusNoContent, Fields: x.ownFields()})
 		return nil
@@ -113,6 +119,15 @@ func (x *exchange) serve() (err *openai.Error) {
 		x.conn.OpenStream()
 	}
 	return x.forward(x.conn.Context())
+}
+
+func (x *exchange) answerHealthCheck() {
+	x.healthCheck = true
+	status := http.StatusServiceUnavailable
+	if x.proxy.opts.Healthy() {
+		status = http.StatusOK
+	}
+	x.send(&stream.Answer{Status: status, Fields: append(x.ownFields(), "Cache-Control: no-store\r\n"...)})
 }
 
 // inflate undoes the request's content coding, since the engines don't, and reports whether it had one.
@@ -141,7 +156,7 @@ func (x *exchange) dropPlan() {
 func (x *exchange) finish() {
 	x.dropPlan()
 	r, p := &x.record, x.proxy
-	r.Time, r.Duration, r.Peer = x.request.Received, time.Since(x.request.Received), x.conn.Peer()
+	r.Time, r.Duration = x.request.Received, time.Since(x.request.Received)
 	r.SetRequestID(x.id)
 	if usage := &x.stream.Usage; usage.PromptTokens > 0 {
 		r.PromptTokens = usage.PromptTokens
@@ -150,7 +165,9 @@ func (x *exchange) finish() {
 		r.CachedTokens = usage.CachedTokens
 	}
 	r.OutputTokens = x.stream.Usage.OutputTokens
-	p.opts.Recorder.Add(r)
+	if !x.healthCheck {
+		p.opts.Recorder.Add(r)
+	}
 
 	x.visit = visit{}
 	x.response.Reset(nil)

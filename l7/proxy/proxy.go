@@ -22,8 +22,10 @@ type Options struct {
 	Router   *router.Router
 	Engines  *Engines
 	Recorder *record.Recorder
-	Logger   *slog.Logger
-	Metrics  *metrics.Set
+	// Healthy is the answer to GET /health.
+	Healthy func() bool
+	Logger  *slog.Logger
+	Metrics *metrics.Set
 }
 
 // Proxy is an edge.Handler.

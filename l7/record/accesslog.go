@@ -22,7 +22,7 @@ func (r *Record) line() slog.Record {
 	millis := func(key string, d time.Duration) slog.Attr { return slog.Float64(key, float64(d.Microseconds())/1000) }
 	line := slog.NewRecord(r.Time, slog.LevelInfo, "", 0)
 	line.AddAttrs(
-		slog.String("request_id", r.RequestID()), slog.String("client", r.Peer.String()), slog.String("tenant", r.Tenant),
+		slog.String("request_id", r.RequestID()), slog.String("client", r.client()), slog.String("tenant", r.Tenant),
 		slog.String("route", r.RouteName()), slog.String("model", r.Model), slog.String("asked_model", r.AskedModel),
 		slog.String("conversation", r.Conversation), slog.Bool("stream", r.Streamed),
 		slog.Int("status", r.Status), slog.String("ended_by", string(r.EndedBy)), slog.String("error", r.Error),
@@ -48,4 +48,12 @@ func (r *Record) line() slog.Record {
 	}
 	line.AddAttrs(millis("duration_ms", r.Duration))
 	return line
+}
+
+// client leaves out a port that isn't known.
+func (r *Record) client() string {
+	if r.Peer.Port() == 0 {
+		return r.Peer.Addr().String()
+	}
+	return r.Peer.String()
 }

@@ -94,6 +94,12 @@ func (a *Access) OwnsField(f http1.Field) bool {
 		len(a.view.CORSOrigins) > 0 && http1.HasPrefixFold(f.Name, "access-control-")
 }
 
+// IsHealthCheck reports whether a load balancer asks if we can serve. That needs no key, and gives way to an extra route.
+func (a *Access) IsHealthCheck(head *http1.Request) bool {
+	return a.Route == nil && string(head.Path) == "/health" &&
+		(string(head.Method) == http.MethodGet || string(head.Method) == http.MethodHead)
+}
+
 // IsPreflight reports whether a browser asks on behalf of an origin that may call the API.
 func (a *Access) IsPreflight(head *http1.Request) bool {
 	return string(head.Method) == http.MethodOptions && a.allowedOrigin(head) != nil &&

@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"warmpath/guards/health"
+	"warmpath/l7/forwarded"
 	"warmpath/scheduler/rules"
 )
 
@@ -17,6 +18,8 @@ type Settings struct {
 	RequireKey bool
 	// CORSOrigins are the web origins that may call the API. "*" allows all.
 	CORSOrigins []string
+	// TrustedProxies are believed about the address of a client.
+	TrustedProxies forwarded.Proxies
 	// HideRouting leaves X-Warmpath-Endpoint and X-Warmpath-Route out of responses.
 	HideRouting bool
 	// AllowLongOutput sends a request whose prompt fits, but whose output limit fits nowhere, to the
