@@ -31,6 +31,7 @@ import (
 	"warmpath/daemon/statuspage"
 	"warmpath/daemon/upgrade"
 	"warmpath/l7/edge"
+	"warmpath/l7/h2"
 	"warmpath/l7/proxy"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
@@ -223,7 +224,8 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 		return err
 	}
 	opts := edge.Options{
-		Handler: d.proxy, Limits: c.EdgeLimits(), ProxySenders: c.ProxySenders(), Logger: d.logger, Metrics: d.metrics,
+		Handler: d.proxy, HTTP2: h2.New(d.logger, d.metrics).Serve,
+		Limits: c.EdgeLimits(), ProxySenders: c.ProxySenders(), Logger: d.logger, Metrics: d.metrics,
 	}
 	if d.group != nil {
 		opts.Listeners, opts.Steering = d.group.Listeners(), d.group

@@ -10,6 +10,7 @@ import (
 
 	"warmpath/daemon/admin"
 	"warmpath/daemon/config"
+	"warmpath/l7/h2"
 )
 
 var errStopping = errors.New("the daemon is stopping")
@@ -28,6 +29,9 @@ func (d *Daemon) prepare(c *config.Config) (_ *settings, err error) {
 	s := &settings{Config: c}
 	if s.clientTLS, err = c.TLS.Config(d.logger); err != nil {
 		return nil, fmt.Errorf("tls: %w", err)
+	}
+	if s.clientTLS != nil {
+		s.clientTLS.NextProtos = []string{h2.Protocol, "http/1.1"}
 	}
 	if s.adminTLS, err = c.Admin.TLS.Config(d.logger); err != nil {
 		return nil, fmt.Errorf("admin.tls: %w", err)

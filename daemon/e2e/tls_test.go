@@ -20,7 +20,7 @@ func frontWithTLS(t *testing.T, id daemontest.Identity, fastPath, yaml string, e
 		Files: map[string]string{"cert.pem": id.Cert, "key.pem": id.Key}, Endpoints: endpoints, FastPath: fastPath})
 	d.URL = "https://" + d.Addr
 	d.Client.CloseIdleConnections()
-	d.Client = &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.Roots}, ForceAttemptHTTP2: true}}
+	d.Client = &http.Client{Transport: &http.Transport{TLSClientConfig: &tls.Config{RootCAs: id.Roots}}}
 	return d
 }
 

@@ -53,7 +53,7 @@ const (
 	finished
 )
 
-// Conn is one client's connection. Its exported methods are for the handler, while it has a request.
+// Conn is one client's connection, or one Substream. Its exported methods are for the handler, while it has a request.
 type Conn struct {
 	server *Server
 	worker *worker
@@ -78,6 +78,8 @@ type Conn struct {
 	since time.Time
 	// preamble is set while a PROXY header may yet come, which replaces peer.
 	preamble *forwarded.Preamble
+	// session is set once the connection speaks HTTP/2. It is then serving to its end.
+	session *Session
 	// used is set once a request has been served.
 	used      bool
 	overLimit bool
@@ -169,6 +171,9 @@ func (c *Conn) answer(rest Continuation) Next {
 	if rest != nil {
 		return rest.Continue()
 	}
+	if c.session != nil {
+		return c.session.serve()
+	}
 	return c.server.opts.Handler.Serve(c, &c.request)
 }
 
@@ -220,6 +225,9 @@ func (c *Conn) finish() {
 	c.clearRequest()
 	c.backlog.free(c.server)
 	c.closeStream()
+	if sub := c.substream(); sub != nil {
+		sub.session.release(c)
+	}
 	c.server.remove(c)
 }
 
@@ -240,6 +248,9 @@ func (c *Conn) expire(now time.Time) {
 		closing = waited > limits.IdleTimeout || !c.used && waited > limits.HeadTimeout ||
 			c.server.draining.Load() && waited > time.Duration(c.server.idleGrace.Load())
 	case serving:
+		if c.session != nil {
+			c.session.expire(now, limits)
+		}
 		if stalled = c.blocked && !c.stalled && waited > limits.WriteTimeout; stalled {
 			c.stalled = true
 			c.server.timeouts.Inc()
@@ -276,7 +287,7 @@ func (c *Conn) expire(now time.Time) {
 // abort closes the connection whatever it is doing, and reports whether that cut a request.
 func (c *Conn) abort() bool {
 	c.mu.Lock()
-	busy := c.phase > idle && c.phase <= serving
+	busy := c.phase > idle && c.phase <= serving && c.session == nil
 	c.mu.Unlock()
 	c.cancel()
 	c.link.close(busy)

@@ -74,6 +74,10 @@ func (c *Conn) feed(data []byte) (ready bool) {
 
 // hold keeps input that arrives while a request is being served.
 func (c *Conn) hold(data []byte) {
+	if c.session != nil {
+		c.session.take(data)
+		return
+	}
 	limit := maxPipelinedBytes
 	if c.answered.Load() {
 		limit += c.server.limits.Load().BodyBytes
@@ -158,6 +162,10 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 	}
 	c.head = append(c.head[:before], data[:end-before]...)
 	data = data[end-before:]
+	if string(c.head) == prefaceHead && !c.used && c.server.opts.HTTP2 != nil {
+		c.beginSession()
+		return data, nil
+	}
 
 	r, limits := &c.request, c.server.limits.Load()
 	switch err := r.Parse(c.head); {

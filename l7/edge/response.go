@@ -12,7 +12,7 @@ var (
 	lastChunk = []byte("\r\n0\r\n\r\n")
 )
 
-// Response writes one request's response in HTTP/1's framing. It is a stream.Client and a stream.Spooler.
+// Response writes one request's response in HTTP/1's framing, or with none for a Substream. It is a stream.Client and a stream.Spooler.
 type Response struct {
 	conn *Conn
 	// pending is the head until it goes out, and then room for a chunk's size line.
@@ -40,11 +40,15 @@ func (r *Response) Next() Next {
 func (r *Response) Status() int { return r.status }
 
 // TakesChunks reports whether a body of unknown length may be given with its chunk lines.
-func (r *Response) TakesChunks() bool { return r.conn.request.Minor > 0 }
+func (r *Response) TakesChunks() bool { return r.conn.request.Minor > 0 && r.conn.substream() == nil }
 
 // Head sets the head, which goes out with the next write. The length is negative if it is unknown.
 func (r *Response) Head(status int, fields []byte, length int64) {
 	r.status = status
+	if sub := r.conn.substream(); sub != nil {
+		sub.head(status, fields, length)
+		return
+	}
 	head := append(http1.AppendStatus(r.pending[:0], status), fields...)
 	switch {
 	case (&http1.Response{Status: status}).Bodiless():

@@ -5,7 +5,7 @@ import "sync"
 // maxIdleRunners bounds the goroutines that wait for work.
 const maxIdleRunners = 256
 
-// job is netpoll's callback for one link, or else the rest of a connection's suspended request.
+// job is netpoll's callback for one link, or else a connection's request, or the rest of one that was suspended.
 type job struct {
 	link *polled
 	task func()
@@ -17,7 +17,7 @@ type job struct {
 // run calls onRequest through netpoll. If that completes a request, the same goroutine goes on to
 // serve it, while netpoll is free to call onRequest again.
 func (j job) run() {
-	if j.rest != nil {
+	if j.conn != nil {
 		j.conn.serve(j.rest)
 		return
 	}

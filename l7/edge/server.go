@@ -94,6 +94,8 @@ func (l Limits) WithDefaults() Limits {
 // Options configure a Server. Only Handler is required.
 type Options struct {
 	Handler Handler
+	// HTTP2, if set, serves each connection that begins with that protocol's preface, until its Session is done.
+	HTTP2 func(*Session)
 	// Listeners are the workers' sockets. The server closes them.
 	Listeners []net.Listener
 	Steering  Steering
@@ -106,7 +108,7 @@ type Options struct {
 	Metrics      *metrics.Set
 }
 
-// Server serves HTTP/1.x on a set of listeners.
+// Server serves HTTP/1.x on a set of listeners, and the requests that Options.HTTP2 brings back.
 type Server struct {
 	opts    Options
 	workers []*worker
@@ -117,6 +119,8 @@ type Server struct {
 	proxySenders atomic.Pointer[forwarded.Proxies]
 	// buffered counts the request bytes held, and is written by every buffer.
 	buffered atomic.Int64
+	// busySessions counts those with open requests, and is written by each.
+	busySessions atomic.Int64
 	// draining and idleGrace are written by Shutdown.
 	draining  atomic.Bool
 	idleGrace atomic.Int64
@@ -169,12 +173,15 @@ func (s *Server) SetLimits(l Limits) {
 	s.limits.Store(&l)
 }
 
-// Connections is the number of open client connections.
+// Connections is the number of open client connections, as Limits.Connections counts them.
 func (s *Server) Connections() int {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return len(s.conns)
+	return s.count()
 }
+
+// count is Connections for a caller that holds mu.
+func (s *Server) count() int { return len(s.conns) - int(s.busySessions.Load()) }
 
 // Shutdown stops accepting, and lets the requests in progress finish until ctx ends. It returns
 // an error if it had to cut some.
@@ -268,14 +275,16 @@ func shedPools() {
 
 // add registers a connection, and reports whether it is within the limit.
 func (s *Server) add(c *Conn) bool {
-	s.accepted.Inc()
+	if c.substream() == nil {
+		s.accepted.Inc()
+	}
 	if s.opts.Steering != nil {
 		s.opts.Steering.Opened(c.worker.index)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.conns[c] = struct{}{}
-	return len(s.conns) <= s.limits.Load().Connections
+	return s.count() <= s.limits.Load().Connections
 }
 
 func (s *Server) remove(c *Conn) {

@@ -1,4 +1,4 @@
-// Package proxy runs one request's attempts against engines, for clients of HTTP/1.
+// Package proxy runs one request's attempts against engines.
 //
 // A request reads top to bottom in exchange.go. The router plans it, and leases an endpoint for each
 // attempt (attempt.go). An attempt holds one leg (leg.go), or two when prefill and decode are split

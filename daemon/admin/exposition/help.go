@@ -85,7 +85,9 @@ var help = map[string]string{
 
 	"build_info":                    "The version of the program.",
 	"ready":                         "1 if /readyz answers 200.",
-	"connections":                   "Open client connections.",
+	"connections":                   "Open client connections. One of HTTP/2 counts as its open requests, if those are more.",
+	"http2_connections":             "Open client connections that speak HTTP/2.",
+	"http2_requests_total":          "Requests that came by HTTP/2.",
 	"connections_total":             "Client connections accepted.",
 	"accept_errors_total":           "Failures to accept a connection.",
 	"client_timeouts_total":         "Clients that were too slow to send or to read.",
