@@ -98,7 +98,7 @@ func (k *talk) turn(c *client, turns []string, tokens int) result {
 		request.Header.Set(engineHeader, fmt.Sprint(c.random.IntN(engines)))
 	}
 	a := daemontest.Read(c.http.Do(request)) //nolint:bodyclose // Read closes it.
-	k.idle <- append(turns, "I see.") // so that every turn adds as much, and the hit rate is level
+	k.idle <- append(turns, "I see.")        // so that every turn adds as much, and the hit rate is level
 	if strings.Contains(a.Body, `"cached_tokens"`) && a.Err == nil {
 		k.promptTokens.Add(int64(number(a.Body, `"prompt_tokens":`)))
 		k.cachedTokens.Add(int64(number(a.Body, `"cached_tokens":`)))
