@@ -26,6 +26,9 @@ func startPeers(t *testing.T, n int, opts options) (nodes []*balancer) {
 		nodes = append(nodes, daemontest.Start(t, opts))
 		daemontest.WaitLeader(t, nodes...)
 	}
+	for _, d := range nodes[:min(n, 2)] {
+		eventually(t, "all to report to the leader and the deputy", func() bool { return d.Peers().Followers == n-1 })
+	}
 	return nodes
 }
 

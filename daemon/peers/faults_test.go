@@ -181,11 +181,16 @@ func TestTheDeputyStandsInForALeaderThatKeepsItsPost(t *testing.T) {
 
 func TestAnUpgradeHandsOverWithoutAGap(t *testing.T) {
 	c, b := newCluster(t, setup{balancers: 3, engines: 1, limit: 2})
-	own, other := b[0].send(b[0].chat(0), nil), b[2].send(b[2].chat(1), nil)
+	own, other := b[0].send(b[0].chat(0), nil), b[1].send(b[1].chat(1), nil)
 	first, second := b[2].send(b[2].chat(2), errWaiting), b[0].send(b[0].chat(3), errWaiting)
 	successor := c.add(b[0].Peer.Address)
 	b[0].Node.Retire()
-	c.elect(b[1], b[2], successor, b[0])
+	t.Log("the old leader is the last to hear, and must not give away the place that the next one holds")
+	for _, each := range []*balancer{b[1], successor, b[2], b[0]} {
+		each.Node.SetLines(map[string]peers.Line{model: {Leader: b[1].Peer, Deputy: b[2].Peer}})
+		c.want(errWaiting, first, second)
+	}
+	c.pass(time.Second)
 	if c.want(errWaiting, first, second); b[0].Node.Status().Followers != 0 {
 		t.Errorf("the old process has %+v", b[0].Node.Status())
 	}

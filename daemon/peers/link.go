@@ -25,6 +25,7 @@ type link struct {
 	// trouble is why the last connection ended, until another is ready.
 	trouble error
 	absent  int // ping periods since it was last ready
+	linger  int // ping periods left, once the peer is neither leader nor deputy
 
 	waiting  map[uint64]*request // by id
 	explains map[uint64]func(json []byte)
@@ -88,7 +89,7 @@ func (l *link) hangUp(cause error) {
 }
 
 func (l *link) fail(cause error) {
-	if l.trouble == nil {
+	if l.trouble == nil && l.linger == 0 {
 		l.node.opts.Logger.Warn("a peer can't be reached", "peer", l.peer.Address, "cause", cause)
 	}
 	l.trouble = cause
@@ -97,6 +98,18 @@ func (l *link) fail(cause error) {
 	if welcomed {
 		l.node.reconcile()
 	}
+}
+
+// endLingering counts a ping period, and reports whether the link is over.
+func (l *link) endLingering() bool {
+	if l.linger == 0 {
+		return false
+	}
+	if l.linger--; l.linger > 0 && l.out != nil {
+		return false
+	}
+	l.hangUp(nil)
+	return true
 }
 
 // tick comes each pingPeriod.

@@ -34,6 +34,9 @@ const (
 	// by the clock, so that a pause of this process is nobody's silence. expiryTicks of it end a link.
 	pingPeriod  = 250 * time.Millisecond
 	expiryTicks = 12
+	// A link to a former leader lasts lingerTicks more. Balancers hear of an election at different times, and
+	// that leader would give this one's places to those who have yet to.
+	lingerTicks = 3
 )
 
 var errClosed = errors.New("this balancer has stopped")
@@ -112,6 +115,7 @@ func (n *Node) tick() {
 	if n.closed {
 		return
 	}
+	n.links = slices.DeleteFunc(n.links, (*link).endLingering)
 	for _, l := range n.links {
 		l.tick()
 	}
@@ -181,7 +185,7 @@ func (n *Node) SetLines(lines map[string]Line) {
 	})
 }
 
-// relink keeps a link to each leader and deputy, and to nobody else.
+// relink keeps a link to each leader and deputy. The others linger, and then end.
 func (n *Node) relink() {
 	var wanted []Peer
 	for _, name := range n.fleet.elections {
@@ -191,14 +195,13 @@ func (n *Node) relink() {
 			}
 		}
 	}
-	var unwanted []*link
-	n.links = slices.DeleteFunc(n.links, func(l *link) bool {
+	for _, l := range n.links {
 		if slices.Contains(wanted, l.peer) {
-			return false
+			l.linger = 0
+		} else {
+			l.linger = cmp.Or(l.linger, lingerTicks)
 		}
-		unwanted = append(unwanted, l)
-		return true
-	})
+	}
 	for _, p := range wanted {
 		if n.linkTo(p) == nil {
 			n.links = append(n.links, newLink(n, p))
@@ -206,9 +209,6 @@ func (n *Node) relink() {
 	}
 	n.forgetCopies()
 	n.reconcile()
-	for _, l := range unwanted {
-		l.hangUp(nil)
-	}
 }
 
 func (n *Node) linkTo(p Peer) *link {
@@ -268,7 +268,11 @@ func (n *Node) Close() {
 	n.do(func() {
 		n.closed = true
 		n.stopTimer()
-		n.relink()
+		for _, l := range n.links {
+			l.hangUp(nil)
+		}
+		n.links = nil
+		n.reconcile()
 		for _, s := range slices.Clone(n.sessions) {
 			s.end(errClosed)
 		}

@@ -37,19 +37,12 @@ func newPlace(r *request, leader *link) *place {
 	return p
 }
 
-// report makes the place known to the leader and the deputy, and to nobody else.
+// report makes the place known to the leader and the deputy. A former one keeps it while its connection lasts.
 func (p *place) report() {
 	r, n := p.request, p.request.node
 	line := n.lines[r.findElection()]
-	links := [...]*link{n.linkTo(line.Leader), n.linkTo(line.Deputy)}
-	p.told = slices.DeleteFunc(p.told, func(t told) bool {
-		stale := t.out != t.link.out || !slices.Contains(links[:], t.link)
-		if stale {
-			t.out.send(&wire.End{ID: r.id, How: wire.Dropped})
-		}
-		return stale
-	})
-	for _, l := range links {
+	p.told = slices.DeleteFunc(p.told, func(t told) bool { return t.out != t.link.out })
+	for _, l := range [...]*link{n.linkTo(line.Leader), n.linkTo(line.Deputy)} {
 		if l != nil && l.welcomed && !slices.Contains(p.told, told{l, l.out}) {
 			p.told = append(p.told, told{l, l.out})
 			l.send(&wire.Hold{ID: r.id, PredictedTokens: p.predicted, Age: n.clock.Now() - p.since, Prefilled: p.prefilled, Request: r.about})
