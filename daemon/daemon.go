@@ -35,6 +35,7 @@ import (
 	"warmpath/l7/proxy"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
+	"warmpath/l7/tracing"
 	"warmpath/scheduler"
 	"warmpath/tokenpool"
 )
@@ -75,6 +76,7 @@ type Daemon struct {
 	relay       *relay.Relay
 	router      *router.Router
 	recorder    *record.Recorder
+	tracer      *tracing.Tracer
 	proxy       *proxy.Proxy
 	fleet       *fleet.Fleet
 	store       *state.Store
@@ -123,11 +125,14 @@ func Start(ctx context.Context, opts Options) (_ *Daemon, err error) {
 	if invalid != nil {
 		return nil, invalid
 	}
+	d.tracer = tracing.New(opts.Version, d.logger, d.metrics)
+	d.undo = append(d.undo, d.tracer.Close)
 	s, err := d.prepare(c)
 	if err != nil {
 		return nil, err
 	}
 	d.settings.Store(s)
+	d.tracer.Apply(s.tracing)
 	d.undo = append(d.undo, func() { d.settings.Load().close() })
 	for _, step := range []func(context.Context, *config.Config) error{d.openParts, d.openFleet, d.takeOver, d.listen, d.listenPicker, d.accept, d.joinPeers} {
 		if err := step(ctx, c); err != nil {
@@ -190,7 +195,7 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	engines := proxy.NewEngines(d.relay, d.logger, d.metrics)
 	d.router = router.New(router.Options{Scheduler: placer, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
 	d.recorder = record.NewRecorder(d.metrics)
-	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Healthy: d.healthy, Logger: d.logger, Metrics: d.metrics})
+	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Tracer: d.tracer, Healthy: d.healthy, Logger: d.logger, Metrics: d.metrics})
 	d.settings.Load().attach(d.recorder)
 	d.background.Go(func() { d.router.Run(d.life) })
 	d.background.Go(func() { d.recorder.Run(d.life) })

@@ -53,7 +53,7 @@ func (d *Daemon) startPicker(c *config.Config) {
 	if p.socket == nil {
 		return
 	}
-	opts := picker.Options{Router: d.router, Recorder: d.recorder, Edge: d.edge, Listener: p.socket, Logger: d.logger, Metrics: d.metrics}
+	opts := picker.Options{Router: d.router, Recorder: d.recorder, Tracer: d.tracer, Edge: d.edge, Listener: p.socket, Logger: d.logger, Metrics: d.metrics}
 	if p.healthSocket != nil {
 		opts.HealthListener = p.healthSocket
 	}

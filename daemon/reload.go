@@ -11,6 +11,7 @@ import (
 	"warmpath/daemon/admin"
 	"warmpath/daemon/config"
 	"warmpath/l7/h2"
+	"warmpath/l7/tracing"
 )
 
 var errStopping = errors.New("the daemon is stopping")
@@ -21,6 +22,8 @@ type settings struct {
 	clientTLS, adminTLS *tls.Config
 	// pickerTLS is nil unless the picker speaks TLS.
 	pickerTLS *tls.Config
+	// tracing is nil while that is off.
+	tracing *tracing.Setup
 	logs
 }
 
@@ -38,6 +41,9 @@ func (d *Daemon) prepare(c *config.Config) (_ *settings, err error) {
 	}
 	if s.pickerTLS, err = c.Picker.TLSConfig(d.logger); err != nil {
 		return nil, fmt.Errorf("picker.tls: %w", err)
+	}
+	if s.tracing, err = d.tracer.Prepare(c.TracingSettings()); err != nil {
+		return nil, fmt.Errorf("tracing: %w", err)
 	}
 	if s.logs, err = openLogs(c.Log, d.opts.Stdout); err != nil {
 		return nil, err
@@ -96,6 +102,7 @@ func (d *Daemon) reload(ctx context.Context) error {
 	d.edge.SetProxySenders(c.ProxySenders())
 	d.picker.configure(c)
 	s.attach(d.recorder)
+	d.tracer.Apply(s.tracing)
 	d.peers.configure(c)
 	d.level.Set(c.Log.Threshold())
 	c.LogWarnings(d.logger)

@@ -19,6 +19,7 @@ type Config struct {
 	ShutdownGrace time.Duration `yaml:"shutdown_grace"`
 	Admin         Admin         `yaml:"admin"`
 	Log           Log           `yaml:"log"`
+	Tracing       Tracing       `yaml:"tracing"`
 	Picker        Picker        `yaml:"picker"`
 
 	Endpoints        []Endpoint      `yaml:"endpoints"`

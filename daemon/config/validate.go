@@ -34,6 +34,7 @@ func (v *validator) validate(c *Config) {
 	v.clients(&c.Clients)
 	v.proxies(c)
 	v.limits(c)
+	v.tracing(&c.Tracing)
 	v.picker(c)
 	v.peers(c)
 }

@@ -222,5 +222,6 @@ func (x *exchange) finish(outcome router.Outcome) {
 	if began {
 		x.record.Duration = time.Since(x.record.Time)
 		x.server.opts.Recorder.Add(&x.record)
+		x.trace.End(&x.record)
 	}
 }

@@ -17,6 +17,7 @@ import (
 	"warmpath/l7/picker/extproc"
 	"warmpath/l7/router"
 	"warmpath/l7/stream"
+	"warmpath/l7/tracing"
 )
 
 // request is the part of an exchange that leads to a lease.
@@ -30,6 +31,8 @@ type request struct {
 	authorized bool
 	access     router.Access
 	gateway    router.Gateway
+	// trace is nil unless the request is traced.
+	trace *tracing.Request
 	// upgrades is set for a WebSocket, whose body is the session and is passed on as it comes.
 	upgrades bool
 
@@ -48,6 +51,8 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 	x.record.Route = x.access.Route
 	x.record.SetRequestID(x.id)
 	x.notePeer(message)
+	x.trace = x.server.opts.Tracer.Begin(&x.head, x.record.Time)
+	x.record.TraceID = x.trace.TraceID()
 	if message.HasModes {
 		x.responseMode = message.ResponseMode
 	}
@@ -171,7 +176,7 @@ func (x *exchange) pick(last extproc.Part) (err *openai.Error) {
 	}
 	body := x.body.Bytes()
 	x.plan = x.server.plans.Get().(*router.Plan)
-	request := router.Request{Access: x.access, Head: &x.head, Body: body, Received: x.record.Time, Gateway: &x.gateway}
+	request := router.Request{Access: x.access, Head: &x.head, Body: body, Received: x.record.Time, Gateway: &x.gateway, Spans: x.trace.Spans()}
 	if err := x.server.opts.Router.Plan(x.ctx, &request, x.plan); err != nil {
 		return err
 	}
@@ -212,14 +217,14 @@ func (x *exchange) requestChanges(destination []byte, hasBody bool) extproc.Muta
 	member, plan := x.lease.Member(), x.plan
 	changes := extproc.Set(make(extproc.Mutation, 0, 128), destinationKey, destination)
 	for _, f := range x.head.Header {
-		if x.access.Withholds(f, member, plan.HasClass()) || x.inflated && f.Is("content-encoding") {
+		if x.access.Withholds(f, member, plan.HasClass()) || x.trace.Replaces(f) || x.inflated && f.Is("content-encoding") {
 			changes = extproc.Remove(changes, f.Name)
 		}
 	}
 	if prefix := member.Target.PathPrefix; prefix != "" || !bytes.Equal(plan.Query, x.head.Query) {
 		changes = extproc.Set(changes, ":path", prefix+string(x.head.Path)+string(plan.Query))
 	}
-	fields := make([]byte, 0, 128)
+	fields := append(make([]byte, 0, 128), x.lease.SpanFields()...)
 	if member.APIKey != "" {
 		fields = http1.AppendField(fields, "Authorization", "Bearer "+member.APIKey)
 	}

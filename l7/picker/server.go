@@ -28,6 +28,7 @@ import (
 	"warmpath/l7/http1"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
+	"warmpath/l7/tracing"
 )
 
 // ServiceName is the gRPC service that Envoy calls, and one of the names that health checks may ask for.
@@ -50,6 +51,7 @@ const (
 type Options struct {
 	Router   *router.Router
 	Recorder *record.Recorder
+	Tracer   *tracing.Tracer
 	// Edge has the limits on requests, and the count of buffered bytes, which the proxy shares.
 	Edge *edge.Server
 	// Listener takes Envoy's streams and health checks. The server closes it.

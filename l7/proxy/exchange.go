@@ -11,6 +11,7 @@ import (
 	"warmpath/l7/record"
 	"warmpath/l7/router"
 	"warmpath/l7/stream"
+	"warmpath/l7/tracing"
 )
 
 // exchange is one request and its response. One goroutine or loop has it at a time.
@@ -36,6 +37,8 @@ type visit struct {
 	inflated bool
 	// healthCheck keeps the request out of the record.
 	healthCheck bool
+	// trace is nil unless the request is traced.
+	trace *tracing.Request
 	// plan is nil once the request can't be sent again.
 	plan *router.Plan
 	// decode is the second leg of a split attempt. stopPrefill is set if the first runs beside it.
@@ -88,10 +91,15 @@ func (x *exchange) serve() (err *openai.Error) {
 	x.record.Route = x.access.Route
 	x.record.Peer = settings.TrustedProxies.Client(x.conn.Peer(), r.Header)
 	x.stream.Reset(&x.response, stream.Options{HeadWait: settings.Timeouts.StreamHead, Heartbeat: settings.Timeouts.Heartbeat})
+	x.healthCheck = x.access.IsHealthCheck(&r.Request)
+	if !x.healthCheck {
+		x.trace = x.proxy.opts.Tracer.Begin(&r.Request, r.Received)
+		x.record.TraceID = x.trace.TraceID()
+	}
 	switch {
 	case r.Err != nil:
 		return router.Unreadable(r.Err)
-	case x.access.IsHealthCheck(&r.Request):
+	case x.healthCheck:
 		x.answerHealthCheck()
 		return nil
 	case x.access.IsPreflight(&r.Request):
@@ -112,7 +120,7 @@ func (x *exchange) serve() (err *openai.Error) {
 		return err
 	}
 	x.plan = x.proxy.plans.Get().(*router.Plan)
-	if err := routing.Plan(x.conn.Context(), &router.Request{Access: x.access, Head: &r.Request, Body: r.Body, Received: r.Received}, x.plan); err != nil {
+	if err := routing.Plan(x.conn.Context(), &router.Request{Access: x.access, Head: &r.Request, Body: r.Body, Received: r.Received, Spans: x.trace.Spans()}, x.plan); err != nil {
 		return err
 	}
 	if x.plan.Streamed {
@@ -122,7 +130,6 @@ func (x *exchange) serve() (err *openai.Error) {
 }
 
 func (x *exchange) answerHealthCheck() {
-	x.healthCheck = true
 	status := http.StatusServiceUnavailable
 	if x.proxy.opts.Healthy() {
 		status = http.StatusOK
@@ -167,6 +174,7 @@ func (x *exchange) finish() {
 	r.OutputTokens = x.stream.Usage.OutputTokens
 	if !x.healthCheck {
 		p.opts.Recorder.Add(r)
+		x.trace.End(r)
 	}
 
 	x.visit = visit{}

@@ -35,7 +35,7 @@ func (x *exchange) appendRequestHead(head []byte, m *router.Member, length int, 
 	for _, f := range r.Header {
 		switch {
 		case r.HopByHop(f), f.Is("host"), f.Is("expect"), f.Is("trailer"), f.Is("x-request-id"):
-		case x.access.Withholds(f, m, x.plan.HasClass()):
+		case x.access.Withholds(f, m, x.plan.HasClass()), x.trace.Replaces(f):
 		case x.inflated && f.Is("content-encoding"), ours && f.Is("accept-encoding"):
 		default:
 			head = http1.AppendField(head, f.Name, f.Value)

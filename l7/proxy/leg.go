@@ -7,6 +7,7 @@ import (
 	"io"
 	"net/http"
 	"os"
+	"slices"
 	"syscall"
 
 	"warmpath/l7/rawio"
@@ -50,6 +51,9 @@ func (l *leg) clientLeft() bool {
 // the lease has finished.
 func (l *leg) open(body []byte, upgrades bool) (first []byte, ok bool) {
 	l.Sending()
+	if fields := l.SpanFields(); fields != nil {
+		l.head = slices.Insert(l.head, len(l.head)-len("\r\n"), fields...)
+	}
 	first, sent, err := l.roundTrip(body)
 	if err == nil && !upgrades && l.source.Conn.Response.Status == http.StatusSwitchingProtocols {
 		l.hangUp(false)

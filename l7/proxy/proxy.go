@@ -15,13 +15,15 @@ import (
 	"warmpath/l7/edge"
 	"warmpath/l7/record"
 	"warmpath/l7/router"
+	"warmpath/l7/tracing"
 )
 
-// Options configure a Proxy. Logger and Metrics may be nil.
+// Options configure a Proxy. Tracer, Logger and Metrics may be nil.
 type Options struct {
 	Router   *router.Router
 	Engines  *Engines
 	Recorder *record.Recorder
+	Tracer   *tracing.Tracer
 	// Healthy is the answer to GET /health.
 	Healthy func() bool
 	Logger  *slog.Logger

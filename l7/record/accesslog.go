@@ -2,6 +2,7 @@ package record
 
 import (
 	"context"
+	"encoding/hex"
 	"io"
 	"log/slog"
 	"time"
@@ -33,6 +34,9 @@ func (r *Record) line() slog.Record {
 		slog.String("reason", string(r.Reason)), slog.Int("best_cached_tokens", r.BestTokens), slog.String("best_endpoint", r.BestEndpoint),
 		slog.String("fallback_for", r.FallbackFor),
 	)
+	if r.TraceID != [16]byte{} {
+		line.AddAttrs(slog.String("trace_id", hex.EncodeToString(r.TraceID[:])))
+	}
 	if r.StreamError != 0 {
 		line.AddAttrs(slog.Int("stream_error", r.StreamError))
 	}

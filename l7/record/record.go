@@ -58,6 +58,8 @@ type Record struct {
 	// Time is when the request had arrived in full. The durations count from there.
 	Time time.Time
 	Peer netip.AddrPort
+	// TraceID is OpenTelemetry's, or zero.
+	TraceID [16]byte
 	// Decision has the engine's count as PromptTokens, if it gave one.
 	router.Decision
 	// CachedTokens is -1 if the engine gave none.

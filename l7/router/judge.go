@@ -75,7 +75,7 @@ func (l *Lease) fault(end End, cause string) {
 }
 
 func (l *Lease) countFailure(end End, cause string) {
-	l.router.counters.failures(end.label()).Inc()
+	l.router.counters.failures(end.Label()).Inc()
 	l.router.opts.Logger.Debug("attempt failed", "endpoint", l.member.Target.ID(), "cause", cause)
 }
 

@@ -24,7 +24,8 @@ const (
 	TimedOut
 )
 
-func (e End) label() string {
+// Label is the end in one word, for metrics and spans.
+func (e End) Label() string {
 	return [...]string{"cancelled", "status", "cancelled", "connect", "broken", "timeout"}[e]
 }
 
@@ -68,6 +69,8 @@ type attempt struct {
 	route    *openai.Route
 	model    *model
 	received time.Time
+	// span is nil unless the request is traced.
+	span AttemptSpan
 	// room is the length of the model's context on the endpoint.
 	room int
 
@@ -143,6 +146,9 @@ func (l *Lease) FirstToken() (ttft time.Duration) {
 		return 0
 	}
 	l.ticket.FirstToken()
+	if l.span != nil {
+		l.span.FirstToken()
+	}
 	if l.splits {
 		return 0
 	}
@@ -174,6 +180,9 @@ func (l *Lease) Finish(o Outcome) {
 	}
 	o = l.settleUsage(o)
 	l.finished, l.outcome = true, o
+	if l.span != nil {
+		l.span.End(o)
+	}
 	l.stopWaiting()
 	release := (*scheduler.Ticket).Fail
 	switch {

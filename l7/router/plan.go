@@ -28,6 +28,8 @@ type Request struct {
 	Received time.Time
 	// Gateway is nil unless a gateway will send the request.
 	Gateway *Gateway
+	// Spans is nil unless the request is traced.
+	Spans Spans
 
 	// dryRun is set by Explain, which sends nothing to an engine.
 	dryRun bool
@@ -117,6 +119,9 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 		r.retries.earn(&request.Access.view.Retries)
 	}
 	err := p.prepareOrWait(ctx, request.Access.view)
+	if request.Spans != nil && p.EngineWait > 0 {
+		request.Spans.Queued(time.Now().Add(-p.EngineWait), err)
+	}
 	p.AskedModel = p.askedModel()
 	return err
 }
@@ -212,6 +217,9 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	}
 	if p.Tokenized != "" {
 		p.Tokenize += time.Since(p.request.Received) - hashed
+		if spans := p.request.Spans; spans != nil {
+			spans.Tokenized(p.request.Received.Add(hashed), p.Tokenized, p.prompt.tokens)
+		}
 	}
 	p.PromptTokens, p.ask.PromptTokens, p.ask.TokenIDs = p.prompt.tokens, p.prompt.tokens, p.prompt.ids
 

@@ -29,7 +29,7 @@ type turn struct {
 	noWait    bool
 }
 
-func (p *Plan) reserve(ctx context.Context, t turn, l *Lease) *openai.Error {
+func (p *Plan) takeTurn(ctx context.Context, t turn, l *Lease) *openai.Error {
 	role, before := t.role, t.uncounted
 	for {
 		err := scheduler.ErrNoEndpoint

@@ -50,7 +50,7 @@ func (p *Plan) Retry(l *Lease) bool {
 	if l.raised.member != nil {
 		p.history.suspicion = l.raised
 	}
-	label := end.label()
+	label := end.Label()
 	if l.routeError {
 		label = "route"
 	}

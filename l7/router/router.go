@@ -161,8 +161,8 @@ func newCounters(set *metrics.Set) counters {
 	}
 	// Series that exist from the start let a rate see their first event.
 	for _, end := range []End{Unreachable, Broken, TimedOut, Answered} {
-		c.retries(end.label())
-		c.failures(end.label())
+		c.retries(end.Label())
+		c.failures(end.Label())
 	}
 	c.retries(contextRetry)
 	c.ejections("stall")

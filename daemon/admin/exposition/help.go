@@ -108,6 +108,7 @@ var help = map[string]string{
 	"fastpath_streams_total":        "Streams lent to the kernel relay, by outcome.",
 	"fastpath_broken_total":         "Streams that the kernel relay could not carry on.",
 	"access_log_dropped_total":      "Lines of the access log lost to a slow or full disk.",
+	"spans_total":                   "OpenTelemetry spans that a collector took, or that were dropped.",
 	"trace_dropped_total":           "Lines of the trace lost to a slow or full disk.",
 	"panics_total":                  "Requests lost to a bug.",
 }
