@@ -94,7 +94,7 @@ func TestHealthHoldsThroughAnUpgrade(t *testing.T) {
 	d.Run("upgrade")
 	wantStatus(t, checker.send(healthLine[5:]).answer(), http.StatusOK)
 	checker.Close()
-	eventually(t, "the old process to exit with no delay", func() bool { return !daemontest.Running(old) })
+	eventually(t, "the old process to exit with no delay", func() bool { return !daemontest.Running(old) && d.PID() != old })
 	wantHealth(t, d, http.StatusOK)
 }
 
