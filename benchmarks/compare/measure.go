@@ -49,7 +49,7 @@ func (r *run) measureCase(ctx context.Context, c *Case) (err error) {
 		}
 	}
 	for round := range r.Rounds {
-		busy, err := r.busyShare(sleep(ctx, settle))
+		busy, err := r.awaitQuiet(ctx)
 		if err != nil {
 			return err
 		}
@@ -77,6 +77,17 @@ func (r *run) measureCase(ctx context.Context, c *Case) (err error) {
 	result.summarize()
 	r.report.Cases = append(r.report.Cases, result)
 	return nil
+}
+
+// awaitQuiet gives the peers a moment to finish starting, or to clear up after the last round. It returns
+// the share of the CPUs that is in use after that.
+func (r *run) awaitQuiet(ctx context.Context) (busy float64, err error) {
+	for range 10 {
+		if busy, err = r.busyShare(sleep(ctx, settle)); err != nil || busy <= maxBackground {
+			break
+		}
+	}
+	return busy, err
 }
 
 func (k *contender) fail(err error) {

@@ -41,8 +41,10 @@ type CaseResult struct {
 	Results    []*Result `json:"results"`
 }
 
-// disturbed reports whether other work was enough to void whole-system CPU and latency.
-func (c *CaseResult) disturbed() bool { return c.Background > 0.25 }
+// maxBackground is the share of the CPUs past which other work voids whole-system CPU and latency.
+const maxBackground = 0.25
+
+func (c *CaseResult) disturbed() bool { return c.Background > maxBackground }
 
 // Result is one peer's rounds in one case, or why it has none.
 type Result struct {
