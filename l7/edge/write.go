@@ -24,8 +24,10 @@ func (c *Conn) Write(parts ...[]byte) error {
 	return c.flush()
 }
 
-// WriteLast is Write for the end of a response, after which input is no longer pipelined.
+// WriteLast is Write for the end of a response, after which input is no longer pipelined. Steering
+// hears of the end first, so that it counts for the client's next connection.
 func (c *Conn) WriteLast(parts ...[]byte) error {
+	c.closeStream()
 	c.answered.Store(true)
 	return c.Write(parts...)
 }
