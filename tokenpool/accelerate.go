@@ -103,6 +103,7 @@ func (p *Pool) startFast(model string, encoder *Encoder) {
 	}
 	switch {
 	case err == nil:
+		p.queue.askWarmUp()
 		encoder.acceleration.set(FastOn, "")
 		p.options.Logger.Info("fast encoder on", "model", model)
 	case errors.Is(err, slicer.ErrMismatch):
@@ -119,6 +120,15 @@ func (p *Pool) distrustFast(model string, encoder *Encoder, mismatch error) {
 	encoder.slicer.Decelerate()
 	p.options.Logger.Error("fast encoder turned off; the library encodes instead", "model", model, "reason", mismatch)
 	encoder.acceleration.set(FastMismatch, mismatch.Error())
+}
+
+// warmUp spares a request the first call of each fast encoder on this thread.
+func (p *Pool) warmUp(on *native.Thread) {
+	for _, e := range p.table.Load().entries {
+		if e.encoder != nil {
+			e.encoder.slicer.WarmUp(on)
+		}
+	}
 }
 
 // recheckDue reports whether some fast encoder has set slices aside.

@@ -8,6 +8,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -163,4 +164,32 @@ func TestRequestsAreServedWhileTheFastEncoderLoads(t *testing.T) {
 	if result := tokenize(t, pool, Request{Body: chat("Hello")}); !result.Exact {
 		t.Errorf("got %s", result.Outcome)
 	}
+}
+
+// visited notes each thread that the fast encoder runs on.
+type visited struct {
+	slicer.FastEncoder
+	threads *sync.Map
+}
+
+func (v visited) EncodeEach(on *native.Thread, texts [][]byte) ([][]uint32, error) {
+	v.threads.Store(on, true)
+	return v.FastEncoder.EncodeEach(on, texts)
+}
+
+func TestEveryWorkerMakesItsFirstCallBeforeAnyRequest(t *testing.T) {
+	const workers = 3
+	pool, threads := must(New(Options{Nice: 1, Threads: workers})), new(sync.Map)
+	pool.newFast = func(tokenizer *native.Tokenizer) (slicer.FastEncoder, error) {
+		return visited{must(tokenizer.NewFast()), threads}, nil
+	}
+	run(t, pool)
+	configure(t, pool, one(demoFolder(t)))
+	eventually(t, "the trial's thread and each worker's are used", func() bool {
+		used := 0
+		for range threads.Range {
+			used++
+		}
+		return used == 1+workers
+	})
 }

@@ -122,7 +122,7 @@ func TestTokenizerThatKeepsMissingItsBudgetIsNotWaitedForUntilItRecovers(t *test
 		f(short, OutcomeDeadline, DefaultBudget)
 
 		// Work that ends late gives its count, but is no recovery.
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 		drain(pool)
 		wantLate(t, late, tokens, OutcomeSlow)
 		f(long, OutcomeSlow, 0)

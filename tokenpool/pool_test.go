@@ -117,7 +117,7 @@ func stalled(t *testing.T, config Config) *Pool {
 
 // stepOnce does what a worker of the lane does, once.
 func stepOnce(pool *Pool, from *lane) {
-	job, _ := pool.queue.take(from)
+	job, _ := pool.queue.take(from, new(int))
 	pool.queue.settle(job, from, job.step(nil, from == &pool.queue.slow))
 }
 

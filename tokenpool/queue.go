@@ -25,7 +25,18 @@ type lane struct {
 	ready   sync.Cond
 	// recheck asks the worker to check the fast encoders when it has no job.
 	recheck bool
+	// warmUps counts the times that each worker was asked to warm them up.
+	warmUps int
 }
+
+// A chore is what a worker does when it has no job.
+type chore uint8
+
+const (
+	noChore chore = iota
+	recheck
+	warmUp
+)
 
 func newQueue() *queue {
 	q := &queue{}
@@ -93,21 +104,33 @@ func (q *queue) discharge(j *job) {
 	q.charge(j, 0)
 }
 
-// take waits for the lane's next job, or for a recheck. It returns neither once the queue is closed.
-func (q *queue) take(from *lane) (next *job, recheck bool) {
+// take waits for the lane's next job, or for a chore. It returns neither once the queue is closed.
+// warmUps is the worker's own count of those that it has had.
+func (q *queue) take(from *lane, warmUps *int) (*job, chore) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	for len(from.waiting) == 0 {
 		if q.closed {
-			return nil, false
+			return nil, noChore
+		}
+		if *warmUps < from.warmUps {
+			*warmUps = from.warmUps
+			return nil, warmUp
 		}
 		if from.recheck {
 			from.recheck = false
-			return nil, true
+			return nil, recheck
 		}
 		from.ready.Wait()
 	}
-	return from.takeNext(), false
+	return from.takeNext(), noChore
+}
+
+func (q *queue) askWarmUp() {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.quick.warmUps++
+	q.quick.ready.Broadcast()
 }
 
 // askRecheck leaves the recheck to the slow lane, which is nearly always idle.

@@ -22,11 +22,14 @@ func (p *Pool) work(from *lane, thread *native.Thread) {
 	if err := errors.Join(pin(thread, p.options.CPUs), lowerPriority(thread, p.options.Nice)); err != nil {
 		p.options.Logger.Warn("a tokenizer thread keeps the process's CPUs or priority", "error", err)
 	}
+	warmUps := 0
 	for {
-		switch job, recheck := p.queue.take(from); {
+		switch job, chore := p.queue.take(from, &warmUps); {
 		case job != nil:
 			p.queue.settle(job, from, job.step(thread, from == &p.queue.slow))
-		case recheck:
+		case chore == warmUp:
+			p.warmUp(thread)
+		case chore == recheck:
 			p.recheck(thread)
 		default:
 			return

@@ -130,6 +130,20 @@ func (s *Slicer) Decelerate() {
 	}
 }
 
+// WarmUp has the fast encoder, if there is one, fill the thread's cache of words from the
+// vocabulary, which can take longer than a budget.
+func (s *Slicer) WarmUp(on *native.Thread) {
+	s.fast.mu.RLock()
+	defer s.fast.mu.RUnlock()
+	if s.fast.encoder == nil {
+		return
+	}
+	// If another encoder has been closed, the thread empties its caches after the first call.
+	for range 2 {
+		_, _ = s.fast.encoder.EncodeEach(on, [][]byte{[]byte("warm up")}) // A failure only leaves it cold.
+	}
+}
+
 // encodeFast returns nil if there is no fast encoder, or if it doesn't cover the first slice.
 func (s *Slicer) encodeFast(on *native.Thread, text []byte, first Slice) []Slice {
 	s.fast.mu.RLock()

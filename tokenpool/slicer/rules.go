@@ -140,17 +140,16 @@ func (c *cuts) at(text []byte, i int) rule {
 		return beforeAddedToken
 	}
 	var found rule
-	switch {
-	case after == ' ':
+	switch after {
+	case ' ':
 		if endsWord(text[:i]) && startsWithLetter(text[i+1:]) {
 			found = afterWord
 		}
-	case after == '"', after == ',', after == ';', after == ':', after == '(', after == ')',
-		after == '[', after == ']', after == '{', after == '}':
+	case '"', ',', ';', ':', '(', ')', '[', ']', '{', '}':
 		if isASCIIWord(before) {
 			found = beforeMark
 		}
-	case after == 0xe3, after == 0xef:
+	case 0xe3, 0xef:
 		mark, _ := utf8.DecodeRune(text[i:])
 		if last, _ := utf8.DecodeLastRune(text[:i]); strings.ContainsRune("，。、；：！？", mark) && unicode.IsLetter(last) {
 			found = beforeMark
