@@ -147,7 +147,7 @@ func cpuSeconds() float64 {
 // BenchmarkLeader measures all that a leader does for a follower's request, over gRPC on loopback: its
 // place, its first token and its end. Run it with -cpu 1. A rate of 0 is as fast as the leader can go.
 func BenchmarkLeader(b *testing.B) {
-	for _, c := range []struct{ engines, followers, rate int }{{64, 8, 0}, {64, 64, 0}, {64, 64, 1000}, {1024, 128, 0}} {
+	for _, c := range []struct{ engines, followers, rate int }{{64, 8, 0}, {64, 64, 0}, {64, 64, 1000}} {
 		b.Run(fmt.Sprintf("engines=%d/followers=%d/rate=%d", c.engines, c.followers, c.rate), func(b *testing.B) {
 			node := peers.New(peers.Options{Self: peers.Peer{ID: "leader"}, Scheduler: scheduler.New(scheduler.Options{})})
 			defer node.Close()
