@@ -215,7 +215,7 @@ func (n *planner) checkQuote(w *waiter, mayYield bool) result {
 			continue
 		case p.req.MayTrial && e.health.Status() == health.TrialDue:
 			return placed
-		case !c.usable || c.ruledOut:
+		case !c.usable || c.ruledOut || p.isLow() && !p.fitsOn(e):
 			continue
 		case q.choice != nil && e.failed.Load() != c.failed:
 			continue // a new failure makes it look idle, but no cheaper
@@ -260,7 +260,7 @@ func (n *planner) quotedCost(w *waiter) float64 {
 // offer prices all of a waiter's candidates, and places it or gives it a new quote.
 func (n *planner) offer(w *waiter, mayYield bool) result {
 	r, p := n.room, w.pick
-	if !p.pool.hasRoom() {
+	if p.poolRoom() == 0 {
 		r.voidQuote(w)
 		return allFull
 	}

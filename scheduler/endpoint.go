@@ -61,6 +61,7 @@ type Endpoint struct {
 	totals        hitTotals
 	servedVersion atomic.Uint32 // the version of text at the latest placement that has been served
 	unlimited     guards.Gauge  // the requests that no limit applies to
+	low           guards.Gauge  // those on gauge whose priority is low
 	guests        guestCount
 
 	// Written under the waiting room's mutex.

@@ -87,7 +87,7 @@ func (s *Scheduler) Explain(req *Request) Explanation {
 			x.Reason = "it is due for a trial"
 			break
 		}
-		x.Waits = !p.pool.hasRoom() || p.mayHold() && e.holdFor(now) > 0
+		x.Waits = p.poolRoom() == 0 || p.mayHold() && e.holdFor(now) > 0
 		x.Reason = x.reason(req.Unlimited)
 	}
 	return x
@@ -116,7 +116,7 @@ func describe(s *survey, c *candidate, now time.Duration) Candidate {
 		d.Unavailable = "closed"
 	case !c.usable:
 		d.Unavailable = c.status.String()
-	case !e.gauge.Admits(c.load) && !s.job.req.Unlimited:
+	case s.job.roomOn(e, c.load) == 0 && !s.job.req.Unlimited:
 		d.Unavailable = "full"
 	case c.ruledOut:
 		d.Unavailable = "cache"

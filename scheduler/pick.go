@@ -71,17 +71,33 @@ func (p *pick) place(t *Ticket, now time.Duration, stage stage, mayYield bool) r
 		if result != placed {
 			return result
 		}
-		if p.pool != nil && !t.poolLease.Reserve(&p.pool.Gauge, 0) {
+		if p.poolRoom() == 0 {
 			return allFull
 		}
-		if p.reserve(t, now) {
+		if p.takeShares(t) && p.reserve(t, now) {
 			return placed
 		}
 		// The load changed since it was costed. Choosing again is what keeps a burst from herding.
-		t.poolLease.Release()
-		if p.pool.contended() {
-			p.scheduler.room.wake() // a waiter may have found the pool full just now
-		}
+		p.returnShares(t)
+	}
+}
+
+// takeShares takes the leases that go with one on the chosen endpoint.
+func (p *pick) takeShares(t *Ticket) bool {
+	e, pool := p.chosen.endpoint, p.pool
+	return (pool == nil || t.poolLease.Reserve(&pool.Gauge, 0) && p.takeLow(&t.lowPoolLease, &pool.Gauge, &pool.low)) &&
+		p.takeLow(&t.lowLease, &e.gauge, &e.low)
+}
+
+// returnShares wakes the waiters, one of which may have found a limit reached just now.
+func (p *pick) returnShares(t *Ticket) {
+	t.poolLease.Release()
+	t.lowPoolLease.Release()
+	if t.lowLease.Release() != 0 {
+		p.chosen.endpoint.signal(changedLoad)
+	}
+	if p.pool.contended() {
+		p.scheduler.room.wake()
 	}
 }
 
@@ -123,7 +139,7 @@ func (p *pick) choose(now time.Duration, planned bool) result {
 	var lowest float64
 	var lowestTie uint64
 	for _, c := range p.fleet.usable {
-		if c.ruledOut || !c.endpoint.gauge.Admits(c.load) && !p.req.Unlimited {
+		if c.ruledOut || p.roomOn(c.endpoint, c.load) == 0 && !p.req.Unlimited {
 			continue
 		}
 		price := p.fleet.price(c, now, planned)

@@ -15,12 +15,10 @@ const maxPools = 1024
 // added later applies to those that are open.
 type pool struct {
 	guards.Gauge
+	low     guards.Gauge
 	waiters atomic.Int32 // written under the waiting room's mutex
 	guests  guestCount
 }
-
-// hasRoom reports whether one more request fits. A nil pool has no limit.
-func (p *pool) hasRoom() bool { return p == nil || p.Admits(p.Load()) }
 
 // contended reports whether requests may be waiting for the pool's limit.
 func (p *pool) contended() bool { return p != nil && p.waiters.Load() > 0 && p.Limit() > 0 }

@@ -93,6 +93,8 @@ type Options struct {
 	NeverShed bool
 	// PoolLimits caps the requests in flight, by Request.Pool.
 	PoolLimits map[string]int
+	// LowShare is the part of each endpoint's and pool's limit that low requests may hold. Zero is all of it.
+	LowShare float64
 	// Cost replaces the weights of the cost, for replays that measure what each is worth.
 	Cost *cost.Params
 

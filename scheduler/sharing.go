@@ -170,6 +170,12 @@ func (s *Scheduler) Adopt(req *Request, a Adoption, t *Ticket) bool {
 	if p.pool != nil {
 		t.poolLease.Force(&p.pool.Gauge, 0)
 	}
+	if p.isLow() {
+		t.lowLease.Force(&e.low, 0)
+		if p.pool != nil {
+			t.lowPoolLease.Force(&p.pool.low, 0)
+		}
+	}
 	t.Endpoint, t.Index, t.Affinity, t.Warmest = e, a.Index, min(a.Affinity, AffinitySession), a.Warmest
 	t.PredictedTokens, t.BestTokens, t.CacheWait = c.tokens, min(max(a.BestTokens, c.tokens), p.promptTokens), a.CacheWait
 	t.placement = placement{

@@ -24,7 +24,7 @@ func (r *waitingRoom) expectedWait(w *waiter) time.Duration {
 		places += c.endpoint.gauge.Load().Requests()
 		rivals = max(rivals, c.endpoint.Waiting()-1)
 	}
-	if !p.pool.hasRoom() {
+	if p.poolRoom() == 0 {
 		places = p.pool.Limit()
 	}
 	if places == 0 {
@@ -40,13 +40,10 @@ func (s *survey) oversubscribed() bool {
 	places, waiters := 0, 0
 	for _, c := range s.usable {
 		e := c.endpoint
-		places += e.gauge.Room(e.gauge.Load())
+		places += s.job.roomOn(e, e.gauge.Load())
 		waiters = max(waiters, e.Waiting())
 	}
-	if s.job.pool != nil {
-		places = min(places, s.job.pool.Room(s.job.pool.Load()))
-	}
-	return waiters > places
+	return waiters > min(places, s.job.poolRoom())
 }
 
 // shouldShed reports whether the request's client would probably leave before it was answered.

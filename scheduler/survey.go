@@ -114,7 +114,7 @@ func (s *survey) findUsable() bool {
 	useLastResorts := len(s.usable) == 0 && !req.ReadyOnly
 	for i := range s.all {
 		c := &s.all[i]
-		if c.status == health.TrialDue && req.MayTrial && s.trial == nil && c.endpoint.hasRoom() && s.job.pool.hasRoom() {
+		if c.status == health.TrialDue && req.MayTrial && s.trial == nil && s.job.fitsOn(c.endpoint) && s.job.poolRoom() > 0 {
 			s.trial = c
 		}
 		if c == s.trial || useLastResorts && c.status.LastResort() {
@@ -214,10 +214,10 @@ func (s *survey) price(c *candidate, now time.Duration, planned bool) cost.Cost 
 
 // anyHasRoom reports whether some usable candidate is under its limit.
 func (s *survey) anyHasRoom() bool {
-	return slices.ContainsFunc(s.usable, func(c *candidate) bool { return c.endpoint.hasRoom() })
+	return slices.ContainsFunc(s.usable, func(c *candidate) bool { return s.job.fitsOn(c.endpoint) })
 }
 
 // prefersFullCache reports whether an endpoint that is at its limit has much more of the prompt than c.
 func (s *survey) prefersFullCache(c *candidate) bool {
-	return s.BestTokens-c.tokens >= estimate.StepTokens && !s.warmest.endpoint.hasRoom()
+	return s.BestTokens-c.tokens >= estimate.StepTokens && !s.job.fitsOn(s.warmest.endpoint)
 }

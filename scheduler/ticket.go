@@ -40,11 +40,12 @@ type Ticket struct {
 	// Trial is set when the request has claimed its endpoint's trial. The caller must end it.
 	Trial bool
 
-	lease        guards.Lease
-	poolLease    guards.Lease
-	usageClosed  atomic.Bool // Usage has been called, or the attempt failed
-	firstTokenAt atomic.Int64
-	outputTokens atomic.Int32
+	lease                  guards.Lease
+	poolLease              guards.Lease
+	lowLease, lowPoolLease guards.Lease
+	usageClosed            atomic.Bool // Usage has been called, or the attempt failed
+	firstTokenAt           atomic.Int64
+	outputTokens           atomic.Int32
 	placement
 }
 
@@ -145,6 +146,8 @@ func (t *Ticket) end(how ending) {
 	}
 	e, now := t.Endpoint, t.Endpoint.clock.Now()
 	t.poolLease.Release()
+	t.lowLease.Release()
+	t.lowPoolLease.Release()
 	if t.observer != nil {
 		t.observer.Ended(how, int(t.outputTokens.Load()))
 	}

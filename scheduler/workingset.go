@@ -102,7 +102,7 @@ func (g *cacheGate) warm() bool { return g.fleet.BestTokens >= g.fleet.uncached(
 // preferOnly rules out the other candidates, provided that a wanted one is under its limit.
 func (g *cacheGate) preferOnly(wanted func(*candidate) bool) {
 	for _, c := range g.fleet.usable {
-		if wanted(c) && c.endpoint.gauge.Admits(c.load) {
+		if wanted(c) && g.fleet.job.roomOn(c.endpoint, c.load) > 0 {
 			for _, c := range g.fleet.usable {
 				c.ruledOut = !wanted(c)
 			}
