@@ -30,6 +30,7 @@ import (
 	"warmpath/daemon/state"
 	"warmpath/daemon/statuspage"
 	"warmpath/daemon/upgrade"
+	"warmpath/guards/quota"
 	"warmpath/l7/edge"
 	"warmpath/l7/h2"
 	"warmpath/l7/proxy"
@@ -73,6 +74,7 @@ type Daemon struct {
 	process     *upgrade.Process
 	tokens      *tokenpool.Pool
 	scheduler   *scheduler.Scheduler
+	ledger      *quota.Ledger
 	relay       *relay.Relay
 	router      *router.Router
 	recorder    *record.Recorder
@@ -178,7 +180,8 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 
 	opts := c.SchedulerOptions()
 	opts.Logger, opts.Metrics = d.logger, d.metrics
-	d.scheduler = scheduler.New(opts)
+	d.scheduler, d.ledger = scheduler.New(opts), quota.NewLedger(nil)
+	d.metrics.RegisterMetricsWriter(d.writeTenantMetrics)
 	placer, err := d.openPeers(c)
 	if err != nil {
 		return err
@@ -193,7 +196,9 @@ func (d *Daemon) openParts(_ context.Context, c *config.Config) (err error) {
 	}
 
 	engines := proxy.NewEngines(d.relay, d.logger, d.metrics)
-	d.router = router.New(router.Options{Scheduler: placer, Tokenizer: tokenizer{d.tokens}, Caller: engines, Logger: d.logger, Metrics: d.metrics})
+	d.router = router.New(router.Options{
+		Scheduler: placer, Tokenizer: tokenizer{d.tokens}, Caller: engines, Ledger: d.ledger, Quotas: d.peers.quotas(), Logger: d.logger, Metrics: d.metrics,
+	})
 	d.recorder = record.NewRecorder(d.metrics)
 	d.proxy = proxy.New(proxy.Options{Router: d.router, Engines: engines, Recorder: d.recorder, Tracer: d.tracer, Healthy: d.healthy, Logger: d.logger, Metrics: d.metrics})
 	d.settings.Load().attach(d.recorder)
@@ -229,7 +234,7 @@ func (d *Daemon) accept(_ context.Context, c *config.Config) (err error) {
 		return err
 	}
 	opts := edge.Options{
-		Handler: d.proxy, HTTP2: h2.New(d.logger, d.metrics).Serve,
+		Handler: d.proxy, Tenant: d.router.Holdings, HTTP2: h2.New(d.logger, d.metrics).Serve,
 		Limits: c.EdgeLimits(), ProxySenders: c.ProxySenders(), Logger: d.logger, Metrics: d.metrics,
 	}
 	if d.group != nil {

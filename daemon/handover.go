@@ -13,6 +13,8 @@ import (
 	"warmpath/daemon/config"
 	"warmpath/daemon/fleet"
 	"warmpath/daemon/upgrade"
+	"warmpath/guards/quota"
+	"warmpath/l7/router"
 )
 
 // Listeners are lent under these names followed by their configured address, so that a successor
@@ -48,6 +50,8 @@ func (d *Daemon) takeOver(ctx context.Context, c *config.Config) error {
 				Resend: 500 * time.Millisecond, ResendFor: d.opts.IdleGrace + 2*time.Second,
 			},
 			{Name: "responses", Version: 1, Export: d.router.ExportOwners, Import: d.router.ImportOwners, Resend: 500 * time.Millisecond},
+			{Name: "makers", Version: router.MakersVersion, Export: d.router.ExportMakers, Import: d.router.ImportMakers, Resend: 500 * time.Millisecond},
+			{Name: "quotas", Version: quota.ExportVersion, Export: d.ledger.Export, Import: d.ledger.Import, Resend: 500 * time.Millisecond},
 		},
 	})
 }

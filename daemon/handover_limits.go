@@ -9,13 +9,14 @@ import (
 	"warmpath/scheduler"
 )
 
-// Processes name a limit to each other by one of these, followed by the endpoint's id or the pool's name.
+// Processes name a limit to each other by one of these, followed by the endpoint's id, or the pool's or the tenant's name.
 const (
 	endpointLimit = "endpoint "
 	poolLimit     = "pool "
+	tenantLimit   = "tenant "
 )
 
-// sharedLimits gives an upgrade the max_requests of endpoints and pools. Its calls never overlap.
+// sharedLimits gives an upgrade the max_requests of endpoints, pools and tenants. Its calls never overlap.
 type sharedLimits struct {
 	daemon *Daemon
 	// elsewhere is what each endpoint was last told. Telling it again would wake the queue for nothing.
@@ -45,6 +46,13 @@ func (l *sharedLimits) Usage() map[string]upgrade.Usage {
 		u.Limit = pool.MaxRequests
 		usage[poolLimit+name] = u
 	}
+	// A tenant's request can't wait for a grant, so only the successor keeps out of places. With peers,
+	// the leader counts both processes' requests.
+	for name, account := range l.daemon.ledger.Accounts() {
+		if l.daemon.peers == nil {
+			usage[tenantLimit+name] = upgrade.Usage{Inflight: account.Open()}
+		}
+	}
 	return usage
 }
 
@@ -62,13 +70,16 @@ func (l *sharedLimits) SetElsewhere(places map[string]int) {
 	}
 	l.elsewhere = told
 
-	pools := map[string]int{}
+	pools, tenants := map[string]int{}, map[string]int{}
 	for name, n := range places {
 		if pool, found := strings.CutPrefix(name, poolLimit); found {
 			pools[pool] = n
+		} else if tenant, found := strings.CutPrefix(name, tenantLimit); found {
+			tenants[tenant] = n
 		}
 	}
 	l.daemon.scheduler.SetPoolsElsewhere(pools)
+	l.daemon.ledger.SetElsewhere(tenants)
 }
 
 // Estimate spreads an engine's requests evenly over its ranks, and counts them in each of its pools.

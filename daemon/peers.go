@@ -61,7 +61,7 @@ func (d *Daemon) openPeers(c *config.Config) (router.Scheduler, error) {
 		Prefix: c.Discovery.Etcd.Prefix, Self: self, OnLines: func(lines map[string]peers.Line) { p.node.SetLines(lines) }, Logger: d.logger,
 	})
 	p.node = peers.New(peers.Options{
-		Self: self, Scheduler: d.scheduler, Dial: p.transport.Dial, Campaign: p.elections.Campaign, Budget: c.Peers.Budget, Logger: d.logger,
+		Self: self, Scheduler: d.scheduler, Ledger: d.ledger, Dial: p.transport.Dial, Campaign: p.elections.Campaign, Budget: c.Peers.Budget, Logger: d.logger,
 	})
 	p.configure(c)
 	d.peers = p
@@ -90,6 +90,14 @@ func (d *Daemon) joinPeers(context.Context, *config.Config) error {
 		d.background.Go(func() { p.elections.Run(d.life) })
 	}
 	return nil
+}
+
+// quotas is nil for a balancer that keeps the tenants' limits alone.
+func (p *peering) quotas() router.Quotas {
+	if p == nil {
+		return nil
+	}
+	return p.node
 }
 
 func (p *peering) configure(c *config.Config) {
@@ -216,6 +224,7 @@ func (p *peering) writeMetrics(w io.Writer) {
 	for _, e := range s.Elections {
 		metrics.WriteGaugeFloat64(w, `warmpath_peer_leading{model=`+quoteLabel(e.Name)+`}`, fleet.Flag(e.Leader == s.Self))
 	}
+	metrics.WriteCounterUint64(w, "warmpath_peer_limits_by_share_total", s.JudgedByShare)
 	metrics.WriteGaugeUint64(w, "warmpath_peer_followers", uint64(s.Followers))
 	metrics.WriteCounterUint64(w, "warmpath_peer_followers_expired_total", s.Expired)
 	metrics.WriteGaugeUint64(w, "warmpath_peer_guest_requests", uint64(s.Guests))

@@ -44,6 +44,7 @@ type Engine struct {
 	read     uint64   // bytes reported to Received
 	borrower borrower // of the latest loan
 	lent     bool
+	segments int    // relayed under the last loan that was reclaimed
 	owed     uint64 // bytes redirected but not yet seen in the client's socket
 }
 
@@ -148,7 +149,8 @@ func (e *Engine) Progress() (relayed int, idle time.Duration) {
 // stall period (0 means no limit), or when ctx ends; the client must then get no further byte.
 func (e *Engine) Reclaim(ctx context.Context, stall time.Duration) (relayed int, err error) {
 	if e.lent {
-		relayed, e.lent = int(uint32(e.slot.loan.Swap(0))), false
+		loan := e.slot.loan.Swap(0)
+		relayed, e.segments, e.lent = int(uint32(loan)), int(loan&^lent>>32), false
 		e.owed += uint64(relayed)
 	}
 	if e.owed > 0 {
@@ -158,6 +160,9 @@ func (e *Engine) Reclaim(ctx context.Context, stall time.Duration) (relayed int,
 	}
 	return relayed, err
 }
+
+// Segments is how many TCP segments held the bytes that Reclaim returned.
+func (e *Engine) Segments() int { return e.segments }
 
 // Close frees the socket's place in the relay. Close the socket first: that ends the program's use
 // of the place.

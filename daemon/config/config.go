@@ -38,12 +38,13 @@ type Config struct {
 	Queue       Queue           `yaml:"queue"`
 	Peers       Peers           `yaml:"peers"`
 
-	Clients  Clients  `yaml:"clients"`
-	Limits   Limits   `yaml:"limits"`
-	Timeouts Timeouts `yaml:"timeouts"`
-	Retries  Retries  `yaml:"retries"`
-	Breaker  Breaker  `yaml:"breaker"`
-	Learning Learning `yaml:"learning"`
+	Clients  Clients           `yaml:"clients"`
+	Tenants  map[string]Tenant `yaml:"tenants"`
+	Limits   Limits            `yaml:"limits"`
+	Timeouts Timeouts          `yaml:"timeouts"`
+	Retries  Retries           `yaml:"retries"`
+	Breaker  Breaker           `yaml:"breaker"`
+	Learning Learning          `yaml:"learning"`
 
 	warnings []Problem
 	// blank is set if there is no file, or it holds only white space.
@@ -132,6 +133,7 @@ type Pool struct {
 type Rule struct {
 	Name      string            `yaml:"name"`
 	Models    []string          `yaml:"models"`
+	Tenants   []string          `yaml:"tenants"`
 	MinTokens int               `yaml:"min_tokens"`
 	MaxTokens int               `yaml:"max_tokens"`
 	Tools     *bool             `yaml:"tools"`
@@ -151,9 +153,10 @@ type Scheduler struct {
 
 // Queue bounds the requests that wait for room.
 type Queue struct {
-	Size      int           `yaml:"size"`
-	Timeout   time.Duration `yaml:"timeout"`
-	NeverShed bool          `yaml:"never_shed"`
+	Size             int           `yaml:"size"`
+	Timeout          time.Duration `yaml:"timeout"`
+	NeverShed        bool          `yaml:"never_shed"`
+	LowPriorityShare float64       `yaml:"low_priority_share"`
 }
 
 // Clients says who may call, and what their headers mean.

@@ -69,6 +69,7 @@ func TestReferenceHasExactlyTheKeys(t *testing.T) {
 
 // effective is what the parts get, with the defaults that they export filled in.
 func effective(c *Config) []any {
+	c.Queue.LowPriorityShare = cmp.Or(c.Queue.LowPriorityShare, 1)
 	settings, limits := c.RouterSettings().WithDefaults(), c.EdgeLimits().WithDefaults()
 	c.Timeouts, c.Retries, c.Learning, c.Limits = Timeouts{}, Retries{}, Learning{}, Limits{}
 	c.Scheduler.MaxCacheWait = cmp.Or(c.Scheduler.MaxCacheWait, scheduler.DefaultMaxCacheWait)
@@ -112,7 +113,7 @@ func exampleFolder(t *testing.T) string {
 	cert := string(pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw}))
 	for name, content := range map[string]string{
 		"tls/server.crt": cert, "tls/engines-ca.crt": cert, "tls/server.key": string(pem.EncodeToMemory(&pem.Block{Type: "PRIVATE KEY", Bytes: key})),
-		"admin-token": "a", "peers-token": "e", "keys/product": "b", "keys/research": "c", "keys/engines": "d",
+		"admin-token": "a", "peers-token": "e", "keys/product": "b", "keys/research": "c", "keys/batch": "f", "keys/engines": "d",
 	} {
 		write(t, dir, name, content)
 	}

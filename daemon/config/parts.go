@@ -45,6 +45,7 @@ func (c *Config) RouterSettings() router.Settings {
 		},
 		Learning: router.Learning{Failures: c.Learning.Failures, Expiry: c.Learning.Expiry},
 	}
+	s.Tenants, s.LowShare, s.Balancers = c.routerTenants(), c.Queue.LowPriorityShare, c.Scheduler.Balancers
 	for _, keys := range c.Clients.APIKeys {
 		for _, secret := range *keys.values {
 			s.APIKeys = append(s.APIKeys, router.APIKey{Secret: secret, Tenant: keys.Tenant, Priority: keys.Priority})
@@ -60,7 +61,7 @@ func (c *Config) RouterSettings() router.Settings {
 	}
 	for _, r := range c.Rules {
 		s.Rules = append(s.Rules, rules.Rule{
-			Name: r.Name, Models: r.Models, MinTokens: r.MinTokens, MaxTokens: r.MaxTokens,
+			Name: r.Name, Models: r.Models, Tenants: r.Tenants, MinTokens: r.MinTokens, MaxTokens: r.MaxTokens,
 			Tools: r.Tools, Thinking: r.Thinking, Stream: r.Stream, Headers: r.Headers,
 			Pool: r.Pool, Reject: r.Reject != "", Message: r.Reject,
 		})
@@ -77,7 +78,7 @@ func (c *Config) RouterSettings() router.Settings {
 func (c *Config) EdgeLimits() edge.Limits {
 	l := c.Limits
 	return edge.Limits{
-		BodyBytes: l.BodyBytes, BufferedBytes: l.BufferedBytes, Connections: l.Connections,
+		BodyBytes: l.BodyBytes, BufferedBytes: l.BufferedBytes, Connections: l.Connections, Shared: len(c.tenantNames()) > 1,
 		HeadTimeout: l.HeadTimeout, BodyTimeout: l.BodyTimeout, IdleTimeout: l.IdleTimeout, WriteTimeout: l.WriteTimeout,
 	}
 }
@@ -93,6 +94,7 @@ func (c *Config) SchedulerOptions() scheduler.Options {
 	return scheduler.Options{
 		Policy: scheduler.Policy(c.Policy), MaxHold: c.Scheduler.MaxHold, MaxCacheWait: c.Scheduler.MaxCacheWait, Balancers: c.Scheduler.Balancers,
 		QueueSize: c.Queue.Size, QueueTimeout: c.Queue.Timeout, NeverShed: c.Queue.NeverShed, PoolLimits: limits,
+		LowShare: c.Queue.LowPriorityShare,
 	}
 }
 

@@ -22,7 +22,7 @@ func zeroValue(schema string) (value int64, allowed bool) {
 	case "breaker.slow_start", "scheduler.max_hold", "scheduler.max_cache_wait", "queue.size":
 		return -1, true
 	case "timeouts.heartbeat", "shutdown_delay", "tracing.sample_ratio", "shutdown_grace", "tokenizer.cpus[]", "aliases.NAME.NAME", "rules[].min_tokens",
-		"endpoints[].max_requests", "endpoint_defaults.max_requests", "pools.NAME.max_requests":
+		"endpoints[].max_requests", "endpoint_defaults.max_requests", "pools.NAME.max_requests", "tenants.NAME.max_requests":
 		return 0, true
 	}
 	return 0, false

@@ -33,6 +33,7 @@ func (v *validator) validate(c *Config) {
 	v.routing(c)
 	v.clients(&c.Clients)
 	v.proxies(c)
+	v.tenants(c)
 	v.limits(c)
 	v.tracing(&c.Tracing)
 	v.picker(c)

@@ -162,14 +162,15 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 	}
 	config := fmt.Sprintf("probes: {}\nendpoints: ['%s', '%s']\ndiscovery: {files: [{path: '%s'}], etcd: {endpoints: ['%s']}}\nmodels: {demo: {tokenizer: '%s'}}\npeers: {listen: '127.0.0.1:0'}",
 		engines[0].URL, engines[1].URL, list, etcdtest.Start(t).URL, tokenizer)
-	b := daemontest.Start(t, daemontest.Options{Program: daemontest.Build(t), YAML: config, StateDir: t.TempDir()})
+	config += "\nclients: {api_keys: [{file: keys, tenant: team}]}"
+	b := daemontest.Start(t, daemontest.Options{Program: daemontest.Build(t), YAML: config, Files: map[string]string{"keys": "k"}, StateDir: t.TempDir()})
 	daemontest.WaitLeader(t, b)
 	db := startDatabase(t, b)
 	ctx, cancel := context.WithCancel(t.Context())
 	done := make(chan load.Report)
 	go func() {
 		done <- load.Run(ctx, load.Options{
-			URL: b.URL, Model: "demo", Rate: 20, Duration: 3 * patience, Timeout: patience, MaxInflight: 16,
+			URL: b.URL, APIKey: "k", Model: "demo", Rate: 20, Duration: 3 * patience, Timeout: patience, MaxInflight: 16,
 			Conversations: 6, Turns: 5, SystemBytes: 512, TurnBytes: 512, OutputTokens: 4, Stream: true,
 		})
 	}()

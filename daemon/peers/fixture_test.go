@@ -11,6 +11,7 @@ import (
 
 	"warmpath/daemon/peers"
 	"warmpath/daemon/peers/peerstest"
+	"warmpath/guards/quota"
 	"warmpath/scheduler"
 	"warmpath/scheduler/prefix"
 )
@@ -76,6 +77,7 @@ type balancer struct {
 	*peerstest.Host
 	cluster   *cluster
 	scheduler *scheduler.Scheduler
+	ledger    *quota.Ledger
 	endpoints []*scheduler.Endpoint
 	dead      bool
 }
@@ -98,8 +100,8 @@ func (c *cluster) add(address string) *balancer {
 	b := &balancer{cluster: c, Host: c.network.Add(peers.Peer{ID: fmt.Sprint("process-", len(c.all)), Address: address})}
 	opts := c.setup.Options
 	opts.Clock = b.Host
-	b.scheduler = scheduler.New(opts)
-	b.Node = peers.New(peers.Options{Self: b.Peer, Scheduler: b.scheduler, Dial: b.Dial, Clock: b.Host})
+	b.scheduler, b.ledger = scheduler.New(opts), quota.NewLedger(b.Now)
+	b.Node = peers.New(peers.Options{Self: b.Peer, Scheduler: b.scheduler, Ledger: b.ledger, Dial: b.Dial, Clock: b.Host})
 	var members []peers.Member
 	for i := range c.setup.engines {
 		e := scheduler.NewEndpoint(fmt.Sprint("engine-", i), scheduler.EndpointOptions{Clock: b.Host, Limit: c.setup.limit})

@@ -217,6 +217,8 @@ func (l *link) handle(m wire.Message) error {
 		}
 	case *wire.Affinity:
 		return l.copied(m)
+	default:
+		l.node.charges.handle(l, m)
 	}
 	return nil
 }

@@ -10,6 +10,8 @@
 // knew of the caches (copy.go). So it takes over with the load, the affinity and the engines' speeds,
 // and it stands in for a leader that stays silent (route.go).
 //
+// One leader also keeps the tenants' limits (charges.go, keeper.go).
+//
 // Any node serves any follower, whatever it believes of the election, and a guest's place lasts no longer
 // than the link that brought it. That is why two leaders at once can't leak a count.
 package peers
@@ -23,6 +25,7 @@ import (
 	"slices"
 	"time"
 
+	"warmpath/guards/quota"
 	"warmpath/scheduler"
 )
 
@@ -68,6 +71,8 @@ type Receiver interface {
 type Options struct {
 	Self      Peer
 	Scheduler *scheduler.Scheduler
+	// Ledger, which may be nil, has the tenants' accounts.
+	Ledger *quota.Ledger
 	// Dial begins to connect, and returns at once. A failure comes through Closed.
 	Dial func(address string, r Receiver) Conn
 	// Campaign, which may be nil, gets the names of the elections that the fleet needs, whenever they
@@ -91,6 +96,7 @@ type Node struct {
 	sessions []*session // of the followers
 	// requests are this balancer's own, waiting or placed, by their serial number.
 	requests map[uint64]*request
+	charges  charges
 	lastID   uint64
 	placed   [routes]uint64
 	expired  uint64
@@ -105,8 +111,10 @@ func New(opts Options) *Node {
 	opts.Budget = cmp.Or(opts.Budget, DefaultBudget)
 	opts.Logger = cmp.Or(opts.Logger, slog.New(slog.DiscardHandler))
 	opts.Clock = cmp.Or(opts.Clock, scheduler.SystemClock())
+	opts.Ledger = cmp.Or(opts.Ledger, quota.NewLedger(opts.Clock.Now))
 	n := &Node{serial: serial{clock: opts.Clock}, opts: opts, requests: map[uint64]*request{}}
 	n.fleet.members = map[uint64]*member{}
+	n.charges = charges{node: n, open: map[uint64]*charge{}}
 	n.do(n.tick)
 	return n
 }
@@ -122,6 +130,7 @@ func (n *Node) tick() {
 	for _, s := range slices.Clone(n.sessions) {
 		s.tick()
 	}
+	n.tellBalances()
 	n.stopTimer = n.clock.AfterFunc(pingPeriod, func() { n.do(n.tick) })
 }
 
@@ -232,6 +241,7 @@ func (n *Node) reconcile() {
 	for _, r := range requests {
 		r.followLeader()
 	}
+	n.charges.followKeeper()
 	for _, l := range n.links {
 		l.copyNext()
 	}

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"warmpath/daemon/peers/wire"
+	"warmpath/guards/quota"
 )
 
 const (
@@ -35,11 +36,13 @@ type session struct {
 	beating bool
 	quiet   int    // ping periods since its last frame
 	export  []byte // being fetched
+	tab     tab
 }
 
 // Accept serves a follower. The caller has checked that it may be one.
 func (n *Node) Accept(conn Conn) Receiver {
 	s := &session{node: n, out: &outbox{serial: &n.serial, conn: conn}, guests: map[uint64]*guest{}}
+	s.tab = tab{out: s.out, passes: map[uint64]*quota.Pass{}}
 	n.do(func() {
 		switch {
 		case n.closed:
@@ -91,6 +94,10 @@ func (s *session) handle(m wire.Message) error {
 		return s.explain(m)
 	case *wire.Fetch:
 		s.fetch(m)
+	case *wire.Charge:
+		return s.tab.charge(s.node.opts.Ledger, m)
+	case *wire.Settle:
+		s.tab.settle(m)
 	}
 	return nil
 }
@@ -142,6 +149,7 @@ func (s *session) armBeat() {
 // end takes the waiting guests out first, or they would be given the places of the others.
 func (s *session) end(cause error) {
 	s.out.close(cause)
+	s.tab.close()
 	s.node.sessions = slices.DeleteFunc(s.node.sessions, func(other *session) bool { return other == s })
 	ids := slices.Sorted(maps.Keys(s.guests))
 	for _, id := range ids {

@@ -13,6 +13,8 @@ type Status struct {
 	// This balancer's requests so far, by who placed them. WithoutLeader goes by the reason.
 	ByLeader, AsLeader uint64
 	WithoutLeader      map[string]uint64
+	// JudgedByShare counts the requests that met this balancer's share of their tenant's limits, for lack of a leader.
+	JudgedByShare uint64
 }
 
 // An Election is who schedules some models.
@@ -32,6 +34,7 @@ type Election struct {
 func (n *Node) Status() (s Status) {
 	n.do(func() {
 		s = Status{Self: n.opts.Self, Expired: n.expired, ByLeader: n.placed[byLeader], AsLeader: n.placed[asLeader], WithoutLeader: map[string]uint64{}}
+		s.JudgedByShare = n.charges.shared
 		for route := noLeader; route < routes; route++ {
 			s.WithoutLeader[routeNames[route]] = n.placed[route]
 		}

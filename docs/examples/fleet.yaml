@@ -24,7 +24,7 @@ tokenizer:
 
 rules:
   - name: no-long-batch-jobs
-    headers: {X-Team: batch}
+    tenants: [batch]
     min_tokens: 65537
     reject: batch jobs are limited to 65,536 tokens
   - name: short
@@ -38,10 +38,13 @@ rules:
 pools:
   long: {max_requests: 24}
 
-queue: {size: 512, timeout: 20s}
+queue: {size: 512, timeout: 20s, low_priority_share: 0.75}
 
+# Rules and limits follow the key, which a client can't leave out. tenants.yaml has more.
 clients:
-  tenant_header: X-Team
+  api_keys:
+    - {file: keys/product, tenant: product}
+    - {file: keys/batch, tenant: batch, priority: low}
   session_header: X-Session-Id
 
 # A proxy in front closes streams that are silent for a minute.

@@ -1,6 +1,9 @@
 package edge
 
-import "warmpath/l7/http1"
+import (
+	"warmpath/guards/quota"
+	"warmpath/l7/http1"
+)
 
 // A Body is a request's body that arrives by another way than a Conn. It counts against the same limits.
 type Body struct {
@@ -18,8 +21,9 @@ func (s *Server) Limits() *Limits { return s.limits.Load() }
 // Bytes is valid until the Body changes.
 func (b *Body) Bytes() []byte { return b.buffer.bytes }
 
-// Expect takes the length that the head announces, or -1.
-func (b *Body) Expect(length int64) *http1.Error {
+// Expect comes first. It takes the length that the head announces, or -1, and Server.Holder's answer.
+func (b *Body) Expect(length int64, holder *quota.Holdings) *http1.Error {
+	b.buffer.holder = holder
 	limits := b.server.limits.Load()
 	if length > int64(limits.BodyBytes) {
 		return errTooLarge(limits)
@@ -33,19 +37,18 @@ func (b *Body) Append(p []byte) *http1.Error {
 	if limits := b.server.limits.Load(); len(b.buffer.bytes)+len(p) > limits.BodyBytes {
 		return errTooLarge(limits)
 	}
-	if !b.buffer.append(b.server, p) {
-		return b.server.errMemory()
-	}
-	return nil
+	return b.buffer.append(b.server, p)
 }
 
 // Inflate replaces a gzip body by its content.
 func (b *Body) Inflate() *http1.Error { return b.buffer.inflate(b.server) }
 
 // CountCopies is Conn.CountCopies.
-func (b *Body) CountCopies(bytes int) {
-	b.server.buffered.Add(int64(bytes - b.copies))
-	b.copies = bytes
+func (b *Body) CountCopies(bytes int) { _ = b.HoldCopies(bytes) }
+
+// HoldCopies is Conn.HoldCopies.
+func (b *Body) HoldCopies(bytes int) *http1.Error {
+	return b.buffer.countCopies(b.server, &b.copies, bytes)
 }
 
 // Free lets the body go. Nothing may point into it afterwards.

@@ -4,6 +4,9 @@ import (
 	"math/bits"
 
 	"github.com/bytedance/gopkg/lang/mcache"
+
+	"warmpath/guards/quota"
+	"warmpath/l7/http1"
 )
 
 // buffer is pooled memory that counts against Limits.BufferedBytes.
@@ -11,13 +14,15 @@ type buffer struct {
 	bytes []byte
 	// charged is how much of the capacity may be used, and is counted.
 	charged int
+	// holder is the tenant that the bytes count against, or nil. It changes only while there are none.
+	holder *quota.Holdings
 }
 
-// grow makes room for n more bytes, unless that would pass the limit.
-func (b *buffer) grow(s *Server, n int) bool {
+// grow makes room for n more bytes, unless that would pass the limit or the holder's share.
+func (b *buffer) grow(s *Server, n int) *http1.Error {
 	need := len(b.bytes) + n
 	if need <= b.charged {
-		return true
+		return nil
 	}
 	limits := s.limits.Load()
 	size := 1 << bits.Len(uint(max(need, 1024)-1))
@@ -25,10 +30,14 @@ func (b *buffer) grow(s *Server, n int) bool {
 		// Rounding up must not keep out a body that the limits allow.
 		size = min(size, limits.BodyBytes)
 	}
-	more := int64(size - b.charged)
-	if s.buffered.Add(more) > int64(limits.BufferedBytes) {
-		s.buffered.Add(-more)
-		return false
+	held, total := s.hold(b.holder, size-b.charged)
+	if !withinShare(size, held, total, limits) {
+		s.hold(b.holder, b.charged-size)
+		return s.errShare()
+	}
+	if total > int64(limits.BufferedBytes) {
+		s.hold(b.holder, b.charged-size)
+		return s.errMemory()
 	}
 	b.charged = size
 	if old := b.bytes; size > cap(old) {
@@ -37,22 +46,22 @@ func (b *buffer) grow(s *Server, n int) bool {
 			mcache.Free(old)
 		}
 	}
-	return true
+	return nil
 }
 
-func (b *buffer) append(s *Server, p []byte) bool {
-	if !b.grow(s, len(p)) {
-		return false
+func (b *buffer) append(s *Server, p []byte) *http1.Error {
+	if err := b.grow(s, len(p)); err != nil {
+		return err
 	}
 	b.bytes = append(b.bytes, p...)
-	return true
+	return nil
 }
 
 func (b *buffer) free(s *Server) {
 	if b.bytes == nil {
 		return
 	}
-	s.buffered.Add(-int64(b.charged))
+	s.hold(b.holder, -b.charged)
 	mcache.Free(b.bytes)
-	*b = buffer{}
+	*b = buffer{holder: b.holder}
 }

@@ -87,6 +87,7 @@ type Conn struct {
 	hijacked  bool
 	// blocked is set while a write waits for the client, and stalled once that has taken too long.
 	blocked, stalled bool
+	tenancy
 	reader
 }
 
@@ -228,6 +229,7 @@ func (c *Conn) finish() {
 	if sub := c.substream(); sub != nil {
 		sub.session.release(c)
 	}
+	c.disown()
 	c.server.remove(c)
 }
 

@@ -82,15 +82,19 @@ func (c *Conn) hold(data []byte) {
 	if c.answered.Load() {
 		limit += c.server.limits.Load().BodyBytes
 	}
+	if c.backlog.bytes == nil {
+		c.backlog.holder = c.holder
+	}
 	switch {
 	case c.dropped != nil:
 	case len(c.backlog.bytes)+len(data) > limit:
 		c.dropped = &http1.Error{Status: 429, Cause: fmt.Sprintf(
 			"more than %d bytes were pipelined behind an unanswered request: send this one again", maxPipelinedBytes)}
-	case !c.backlog.append(c.server, data):
-		c.dropped = c.server.errMemory()
 	default:
-		return
+		c.dropped = c.backlog.append(c.server, data)
+		if c.dropped == nil {
+			return
+		}
 	}
 	// A client that floods on regardless would keep a poller busy for as long as its stream lasts.
 	limit = 4 * (maxPipelinedBytes + c.server.limits.Load().BodyBytes)
@@ -173,9 +177,11 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 		return nil, errStrayProxyHeader
 	case err != nil:
 		return nil, err
-	case c.overLimit:
-		return nil, &http1.Error{Status: 503, Cause: fmt.Sprintf("the limit of %d connections is reached", limits.Connections)}
-	case r.Length > int64(limits.BodyBytes):
+	}
+	if err := c.admit(limits); err != nil {
+		return nil, err
+	}
+	if r.Length > int64(limits.BodyBytes) {
 		return nil, errTooLarge(limits)
 	}
 	if r.Chunked || r.Length > int64(len(data)) {
@@ -195,7 +201,7 @@ func (c *Conn) readHead(data []byte) ([]byte, *http1.Error) {
 // expect makes room now, which saves copying later. But bodies that never come mustn't crowd out real ones.
 func (b *buffer) expect(s *Server, length int64) {
 	if share := int64(s.limits.Load().BufferedBytes / 4); length > 0 && s.buffered.Load() < share {
-		b.grow(s, int(min(length, trustedLength, share)))
+		_ = b.grow(s, int(min(length, trustedLength, share)))
 	}
 }
 
@@ -209,8 +215,9 @@ func (c *Conn) readBody(data []byte) ([]byte, *http1.Error) {
 			return nil, err
 		case len(c.body.bytes)+len(content) > limits.BodyBytes, c.framed > 8*limits.BodyBytes+http1.MaxHeadBytes:
 			return nil, errTooLarge(limits)
-		case !c.body.append(c.server, content):
-			return nil, c.server.errMemory()
+		}
+		if err := c.body.append(c.server, content); err != nil {
+			return nil, err
 		}
 	}
 	if c.framing.Done() {
@@ -242,11 +249,12 @@ func (c *Conn) clearRequest() {
 
 // CountCopies says how many bytes the handler holds in edited copies of the body. They count against
 // Limits.BufferedBytes for as long as the body does, which keeps out later requests but never this one.
-func (c *Conn) CountCopies(bytes int) {
-	if bytes != c.copies {
-		c.server.buffered.Add(int64(bytes - c.copies))
-		c.copies = bytes
-	}
+func (c *Conn) CountCopies(bytes int) { _ = c.HoldCopies(bytes) }
+
+// HoldCopies is CountCopies for a request that can still be refused, as it should be if the copies take
+// its tenant past its share.
+func (c *Conn) HoldCopies(bytes int) *http1.Error {
+	return c.body.countCopies(c.server, &c.copies, bytes)
 }
 
 // Inflate replaces a gzip body by its content, within the same limits as any other body.
@@ -257,7 +265,7 @@ func (c *Conn) Inflate() *http1.Error {
 }
 
 func (b *buffer) inflate(s *Server) *http1.Error {
-	var plain buffer
+	plain := buffer{holder: b.holder}
 	defer func() { plain.free(s) }()
 	limits := s.limits.Load()
 	piece := make([]byte, 32<<10)
@@ -271,8 +279,8 @@ func (b *buffer) inflate(s *Server) *http1.Error {
 		if len(plain.bytes)+n > limits.BodyBytes {
 			return errTooLarge(limits)
 		}
-		if !plain.append(s, piece[:n]) {
-			return s.errMemory()
+		if err := plain.append(s, piece[:n]); err != nil {
+			return err
 		}
 	}
 	if !errors.Is(err, io.EOF) {

@@ -20,7 +20,9 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/guards/quota"
 	"warmpath/l7/forwarded"
+	"warmpath/l7/http1"
 	"warmpath/l7/rawio"
 )
 
@@ -68,6 +70,8 @@ type Limits struct {
 	BufferedBytes int
 	// Connections caps open client connections. The default is 100,000.
 	Connections int
+	// Shared keeps each of Options.Tenant's tenants to a share of those two.
+	Shared bool
 	// HeadTimeout is the time allowed for a request's headers, and for a TLS handshake.
 	// The default is 30 s.
 	HeadTimeout time.Duration
@@ -96,6 +100,8 @@ type Options struct {
 	Handler Handler
 	// HTTP2, if set, serves each connection that begins with that protocol's preface, until its Session is done.
 	HTTP2 func(*Session)
+	// Tenant returns the holdings of the tenant whose key a head has, or nil. It must not block.
+	Tenant func(*http1.Request) *quota.Holdings
 	// Listeners are the workers' sockets. The server closes them.
 	Listeners []net.Listener
 	Steering  Steering
@@ -125,8 +131,9 @@ type Server struct {
 	draining  atomic.Bool
 	idleGrace atomic.Int64
 
-	mu    sync.Mutex
-	conns map[*Conn]struct{}
+	mu     sync.Mutex
+	conns  map[*Conn]struct{}
+	shares shares
 
 	stopSweeping context.CancelFunc
 	background   sync.WaitGroup
@@ -284,7 +291,11 @@ func (s *Server) add(c *Conn) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.conns[c] = struct{}{}
-	return s.count() <= s.limits.Load().Connections
+	limits := s.limits.Load()
+	if limits.Shared {
+		s.shares.list(c, s.count()-limits.Connections)
+	}
+	return s.count() <= limits.Connections
 }
 
 func (s *Server) remove(c *Conn) {
@@ -294,4 +305,5 @@ func (s *Server) remove(c *Conn) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.conns, c)
+	s.shares.unlist(c)
 }

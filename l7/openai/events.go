@@ -41,7 +41,11 @@ type Events struct {
 	Token bool
 	// Status is what the first error event stands for, or 0.
 	Status int
+	// Outputs counts the events that carry output, which are about one for each token.
+	Outputs int
 
+	// lastBytes is the length of a recent event, and nameBytes that of the current one's line for its name.
+	lastBytes, nameBytes int
 	// line is the start of an unfinished line. skipping is set once that has been read as it is.
 	line     []byte
 	skipping bool
@@ -58,6 +62,10 @@ func (e *Events) Scan(route *Route, p []byte) (output bool) {
 	// Nearly every piece is whole events in the middle of an answer, and needs no reading by line.
 	if e.Token && e.Answered && e.Status == 0 && e.Between() && bytes.HasPrefix(p, []byte("data: {")) && bytes.HasSuffix(p, []byte("\n\n")) &&
 		route.Name != "generate" && !bytes.Contains(p, []byte("error")) {
+		e.Outputs += bytes.Count(p, []byte("\n")) / 2
+		if bytes.HasSuffix(p, []byte("[DONE]\n\n")) {
+			e.Outputs--
+		}
 		return true
 	}
 	for len(p) > 0 {
@@ -93,11 +101,11 @@ func (e *Events) readLine(route *Route, line []byte) (output bool) {
 	switch string(field) {
 	case "":
 		if !e.inEvent {
-			e.kind = plainEvent
+			e.kind, e.nameBytes = plainEvent, 0
 		}
 	case "id", "retry":
 	case "event":
-		e.kind = kindOf(view(value))
+		e.kind, e.nameBytes = kindOf(view(value)), len(line)+1
 	case "data":
 		return e.readData(route, e.kind, value)
 	case "error":
@@ -140,7 +148,19 @@ func (e *Events) readData(route *Route, kind eventKind, data []byte) (output boo
 	}
 	e.Answered = true
 	e.Token = e.Token || !route.Is(CreatesResponse) || bytes.Contains(data, []byte("delta"))
+	e.lastBytes = e.nameBytes + len("data: \n\n") + len(data)
+	if carriesOutput(route, data) {
+		e.Outputs++
+	}
 	return e.Token
+}
+
+// carriesOutput tells tokens from the events that only open or close a part of an answer.
+func carriesOutput(route *Route, data []byte) bool {
+	if route.Is(CreatesResponse | Anthropic) {
+		return bytes.Contains(data, []byte(`"delta":`))
+	}
+	return !bytes.Contains(data, []byte(`"content":""`))
 }
 
 // ErrorStatus returns the status that a JSON error stands for, or 0 if the object is no error.

@@ -9,9 +9,9 @@ const maxCountBytes = 48
 func (u *Usage) ScanRoute(route *Route, p []byte) {
 	switch route.Path {
 	case "/generate":
-		u.scanCounts(p, `prompt_tokens":`, `cached_tokens":`)
+		u.scanCounts(p, `prompt_tokens":`, `cached_tokens":`, `completion_tokens":`)
 	case "/completion", "/completions", "/infill":
-		u.scanCounts(p, `tokens_evaluated":`, `cache_n":`)
+		u.scanCounts(p, `tokens_evaluated":`, `cache_n":`, `tokens_predicted":`)
 	default:
 		u.Scan(p)
 	}
@@ -19,7 +19,7 @@ func (u *Usage) ScanRoute(route *Route, p []byte) {
 
 // scanCounts takes the last number under each key, at any depth. The objects that hold them can be
 // too long to carry from one read to the next.
-func (u *Usage) scanCounts(p []byte, promptKey, cachedKey string) {
+func (u *Usage) scanCounts(p []byte, promptKey, cachedKey, outputKey string) {
 	u.carry = append(u.carry, p[:min(len(p), maxCountBytes)]...)
 	for _, piece := range [...][]byte{u.carry, p} {
 		if n, ok := lastCount(piece, promptKey); ok {
@@ -27,6 +27,9 @@ func (u *Usage) scanCounts(p []byte, promptKey, cachedKey string) {
 		}
 		if n, ok := lastCount(piece, cachedKey); ok {
 			u.CachedTokens, u.CachedKnown = n, true
+		}
+		if n, ok := lastCount(piece, outputKey); ok {
+			u.OutputTokens, u.outputKnown, u.current = n, true, true
 		}
 	}
 	if len(p) < maxCountBytes {

@@ -59,6 +59,7 @@ const (
 	fieldAdapterScales
 	fieldMetadata
 	fieldCacheKey
+	fieldRequestID
 	fieldCount
 )
 
@@ -77,7 +78,7 @@ var fieldsByName = map[string]field{
 	"n": fieldSamples, "use_beam_search": fieldBeamSearch, "prompt_embeds": fieldPromptEmbeds, "prompt_logprobs": fieldPromptLogprobs,
 	"custom_params": fieldCustomParams, "truncation": fieldTruncation, "echo": fieldEcho, "priority": fieldPriority, "lora": fieldAdapterScales,
 	"image_data": fieldMediaData,
-	"metadata":   fieldMetadata, "prompt_cache_key": fieldCacheKey,
+	"metadata":   fieldMetadata, "prompt_cache_key": fieldCacheKey, "request_id": fieldRequestID,
 }
 
 var byteOrderMark = []byte("\xef\xbb\xbf")

@@ -22,6 +22,9 @@ type Usage struct {
 	// OutputTokens is 0 until it is seen.
 	OutputTokens int
 
+	// outputKnown is set with OutputTokens, and current if that covers the last piece. laterEvents have come since.
+	outputKnown, current   bool
+	laterEvents, bodyBytes int
 	// carry is the end of the last piece, if the next may complete it. Most responses never need one.
 	carry []byte
 }
@@ -99,7 +102,9 @@ func (u *Usage) read(object []byte) {
 		case "prompt_tokens", "input_tokens":
 			prompt, _ = count(value)
 		case "completion_tokens", "output_tokens":
-			u.OutputTokens, _ = count(value)
+			u.OutputTokens, u.outputKnown = count(value)
+			// Messages opens with a count of 0 or 1, whatever comes in the same piece.
+			u.current = u.OutputTokens > 1
 		case "prompt_tokens_details", "input_tokens_details":
 			cached, known = count(member(value, "cached_tokens"))
 		case "cache_read_input_tokens":

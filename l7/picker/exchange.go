@@ -219,6 +219,12 @@ func (x *exchange) finish(outcome router.Outcome) {
 	x.deadline.stop()
 	x.dropPlan()
 	x.finishLease(outcome)
+	x.record.Limit = x.admission.Refused()
+	x.record.SetUsage(&x.reader.Usage)
+	x.admission.Settle(x.record.UsedTokens())
+	if x.holder != nil {
+		x.holder.Streams.Add(-1)
+	}
 	if began {
 		x.record.Duration = time.Since(x.record.Time)
 		x.server.opts.Recorder.Add(&x.record)

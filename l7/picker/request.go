@@ -10,6 +10,7 @@ import (
 	"google.golang.org/grpc/mem"
 	"google.golang.org/grpc/peer"
 
+	"warmpath/guards/quota"
 	"warmpath/l7/dialect"
 	"warmpath/l7/edge"
 	"warmpath/l7/http1"
@@ -24,12 +25,15 @@ import (
 type request struct {
 	// crowded is set if the stream is one more than Limits.Connections allows.
 	crowded bool
+	// holder is the tenant that the stream and its body count against, if the limits are shared.
+	holder  *quota.Holdings
 	head    http1.Request
 	id      []byte
 	idSpace [32]byte
 	// authorized is set once access has its settings.
 	authorized bool
 	access     router.Access
+	admission  router.Admission
 	gateway    router.Gateway
 	// trace is nil unless the request is traced.
 	trace *tracing.Request
@@ -48,7 +52,7 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 	var denied *openai.Error
 	x.access, denied = x.server.opts.Router.Authorize(&x.head)
 	x.id, x.authorized = router.RequestID(&x.head, &x.idSpace), true
-	x.record.Route = x.access.Route
+	x.record.Route, x.record.KeyTenant = x.access.Route, x.access.Tenant()
 	x.record.SetRequestID(x.id)
 	x.notePeer(message)
 	x.trace = x.server.opts.Tracer.Begin(&x.head, x.record.Time)
@@ -61,6 +65,9 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 		return x.server.errProtocol(cause)
 	case unreadable != nil:
 		return router.Unreadable(unreadable)
+	case x.overShare():
+		return router.Unreadable(&http1.Error{Status: http.StatusTooManyRequests, Cause: fmt.Sprintf(
+			"this key's tenant holds its share of the limit of %d open requests", x.limits.Connections)})
 	case x.crowded:
 		return router.Unreadable(&http1.Error{Status: http.StatusServiceUnavailable, Cause: fmt.Sprintf("the limit of %d open requests is reached", x.limits.Connections)})
 	case x.access.IsPreflight(&x.head):
@@ -85,10 +92,20 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 	if message.End || x.upgrades {
 		return x.pick(extproc.RequestHeaders)
 	}
-	if err := x.body.Expect(x.head.Length); err != nil {
+	if err := x.body.Expect(x.head.Length, x.holder); err != nil {
 		return router.Unreadable(err)
 	}
 	return nil
+}
+
+// overShare counts the stream against its tenant, and reports whether that has too many.
+func (x *exchange) overShare() bool {
+	x.holder = x.server.opts.Edge.Holder(&x.head)
+	if x.holder == nil {
+		return false
+	}
+	held := x.holder.Streams.Add(1)
+	return held > 1 && !quota.WithinShare(held, x.server.open.Load(), int64(x.limits.Connections))
 }
 
 // misconfiguration says why a stream that begins with this message can't be served, or returns "".
@@ -176,15 +193,17 @@ func (x *exchange) pick(last extproc.Part) (err *openai.Error) {
 	}
 	body := x.body.Bytes()
 	x.plan = x.server.plans.Get().(*router.Plan)
-	request := router.Request{Access: x.access, Head: &x.head, Body: body, Received: x.record.Time, Gateway: &x.gateway, Spans: x.trace.Spans()}
+	request := router.Request{Access: x.access, Admission: &x.admission, Head: &x.head, Body: body, Received: x.record.Time, Gateway: &x.gateway, Spans: x.trace.Spans()}
 	if err := x.server.opts.Router.Plan(x.ctx, &request, x.plan); err != nil {
 		return err
 	}
-	x.countCopy()
+	if err := x.body.HoldCopies(x.copiedBytes()); err != nil {
+		return router.Unreadable(err)
+	}
 	if err := x.plan.Reserve(x.ctx, router.RoleBoth, &x.lease); err != nil {
 		return err
 	}
-	x.countCopy()
+	x.body.CountCopies(x.copiedBytes())
 	x.leased = true
 	x.lease.Sending()
 
@@ -204,11 +223,12 @@ func (x *exchange) pick(last extproc.Part) (err *openai.Error) {
 	return nil
 }
 
-// countCopy accounts for a rewritten body.
-func (x *exchange) countCopy() {
+// copiedBytes is the size of a rewritten body.
+func (x *exchange) copiedBytes() int {
 	if body := x.plan.Body; len(body) > 0 && &body[0] != &x.body.Bytes()[0] {
-		x.body.CountCopies(len(body))
+		return len(body)
 	}
+	return 0
 }
 
 // requestChanges makes the client's head the one that the proxy would send. The destination replaces
@@ -259,5 +279,5 @@ func (x *exchange) ownFields() []byte {
 	if !x.authorized {
 		return nil
 	}
-	return x.access.AppendOwnFields(make([]byte, 0, 256), &x.head, x.id, &x.record.Placement)
+	return x.admission.AppendFields(x.access.AppendOwnFields(make([]byte, 0, 256), &x.head, x.id, &x.record.Placement))
 }

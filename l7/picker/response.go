@@ -81,7 +81,7 @@ func (x *exchange) responseChanges(head *http1.Response) extproc.Mutation {
 	}
 	changes, fields := make(extproc.Mutation, 0, 384), x.ownFields()
 	for _, f := range head.Header {
-		if x.access.OwnsField(f) {
+		if x.access.OwnsField(f) || x.admission.OwnsField(f) {
 			changes = extproc.Remove(changes, f.Name)
 		}
 	}
@@ -137,13 +137,9 @@ func (x *exchange) finishLease(outcome router.Outcome) {
 		r.StreamError = outcome.Status
 	}
 	x.lease.Finish(outcome)
-	if usage.PromptTokens > 0 {
-		r.PromptTokens = usage.PromptTokens
+	if outcome.CachedOmitted && !x.lease.Outcome().CachedOmitted {
+		usage.CachedKnown = true
 	}
-	if usage.CachedKnown || outcome.CachedOmitted && !x.lease.Outcome().CachedOmitted {
-		r.CachedTokens = usage.CachedTokens
-	}
-	r.OutputTokens = usage.OutputTokens
 }
 
 // observer is the stream.Observer of an exchange.

@@ -135,11 +135,13 @@ func (x *exchange) prepareCall(ctx context.Context, l *leg) {
 }
 
 // countCopies accounts for a rewritten body, and for so many bytes of further copies.
-func (x *exchange) countCopies(bytes int) {
+func (x *exchange) countCopies(bytes int) { x.conn.CountCopies(x.copiedBytes() + bytes) }
+
+func (x *exchange) copiedBytes() int {
 	if body := x.plan.Body; len(body) > 0 && &body[0] != &x.request.Body[0] {
-		bytes += len(body)
+		return len(body)
 	}
-	x.conn.CountCopies(bytes)
+	return 0
 }
 
 // complete sends the request on a reserved leg, and gives the client the response unless another

@@ -99,6 +99,7 @@ func (d *delivery) end(step stream.Step) failure {
 	}
 	x.noteStatus(status, s.Status())
 	x.record.EndedBy = record.Ending(outcome.End)
+	x.settle()
 	if step == stream.Ended {
 		x.wrote(s.Finish())
 	} else {

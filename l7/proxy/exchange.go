@@ -28,11 +28,12 @@ type exchange struct {
 
 // visit is the part of an exchange that starts empty for each request.
 type visit struct {
-	proxy   *Proxy
-	conn    *edge.Conn
-	request *edge.Request
-	id      []byte
-	access  router.Access
+	proxy     *Proxy
+	conn      *edge.Conn
+	request   *edge.Request
+	id        []byte
+	access    router.Access
+	admission router.Admission
 	// inflated is set if the body came compressed.
 	inflated bool
 	// healthCheck keeps the request out of the record.
@@ -88,7 +89,7 @@ func (x *exchange) serve() (err *openai.Error) {
 	r, routing := x.request, x.proxy.opts.Router
 	x.access, err = routing.Authorize(&r.Request)
 	settings := x.access.Settings()
-	x.record.Route = x.access.Route
+	x.record.Route, x.record.KeyTenant = x.access.Route, x.access.Tenant()
 	x.record.Peer = settings.TrustedProxies.Client(x.conn.Peer(), r.Header)
 	x.stream.Reset(&x.response, stream.Options{HeadWait: settings.Timeouts.StreamHead, Heartbeat: settings.Timeouts.Heartbeat})
 	x.healthCheck = x.access.IsHealthCheck(&r.Request)
@@ -120,8 +121,12 @@ func (x *exchange) serve() (err *openai.Error) {
 		return err
 	}
 	x.plan = x.proxy.plans.Get().(*router.Plan)
-	if err := routing.Plan(x.conn.Context(), &router.Request{Access: x.access, Head: &r.Request, Body: r.Body, Received: r.Received, Spans: x.trace.Spans()}, x.plan); err != nil {
+	request := router.Request{Access: x.access, Admission: &x.admission, Head: &r.Request, Body: r.Body, Received: r.Received, Spans: x.trace.Spans()}
+	if err := routing.Plan(x.conn.Context(), &request, x.plan); err != nil {
 		return err
+	}
+	if err := x.conn.HoldCopies(x.copiedBytes()); err != nil {
+		return router.Unreadable(err)
 	}
 	if x.plan.Streamed {
 		x.conn.OpenStream()
@@ -159,19 +164,23 @@ func (x *exchange) dropPlan() {
 	x.plan, x.kept = nil, nil
 }
 
+// settle charges the tenant for what the response has shown, and gives up the request's place under its limits.
+func (x *exchange) settle() {
+	if x.plan != nil {
+		x.record.Decision = x.plan.Decision
+	}
+	x.record.SetUsage(&x.stream.Usage)
+	x.admission.Settle(x.record.UsedTokens())
+}
+
 // finish records the request, and returns the exchange to its pool.
 func (x *exchange) finish() {
 	x.dropPlan()
 	r, p := &x.record, x.proxy
 	r.Time, r.Duration = x.request.Received, time.Since(x.request.Received)
 	r.SetRequestID(x.id)
-	if usage := &x.stream.Usage; usage.PromptTokens > 0 {
-		r.PromptTokens = usage.PromptTokens
-	}
-	if usage := &x.stream.Usage; usage.CachedKnown {
-		r.CachedTokens = usage.CachedTokens
-	}
-	r.OutputTokens = x.stream.Usage.OutputTokens
+	r.Limit = x.admission.Refused()
+	x.settle()
 	if !x.healthCheck {
 		p.opts.Recorder.Add(r)
 		x.trace.End(r)
@@ -207,8 +216,11 @@ func (x *exchange) refuse(err *openai.Error) {
 	x.send(&stream.Answer{Status: err.Status, Fields: fields, Body: body})
 }
 
-// send gives the client a response that is at hand.
-func (x *exchange) send(a *stream.Answer) { x.wrote(x.stream.Send(a)) }
+// send gives the client a response that is at hand. No model has worked for it.
+func (x *exchange) send(a *stream.Answer) {
+	x.admission.Settle(0)
+	x.wrote(x.stream.Send(a))
+}
 
 // wrote notes the result of the last write to the client.
 func (x *exchange) wrote(err error) {

@@ -60,14 +60,14 @@ func (x *exchange) ownFields() []byte {
 	if x.plan != nil {
 		placed = &x.plan.Placement
 	}
-	return x.access.AppendOwnFields(rawio.Scratch(x.fields), &x.request.Request, x.id, placed)
+	return x.admission.AppendFields(x.access.AppendOwnFields(rawio.Scratch(x.fields), &x.request.Request, x.id, placed))
 }
 
 // engineFields is ownFields with the end-to-end fields of an engine's response, except those that we set.
 func (x *exchange) engineFields(response *http1.Response) []byte {
 	fields := x.ownFields()
 	for _, f := range response.Header {
-		if !response.HopByHop(f) && !x.access.OwnsField(f) {
+		if !response.HopByHop(f) && !x.access.OwnsField(f) && !x.admission.OwnsField(f) {
 			fields = http1.AppendField(fields, f.Name, f.Value)
 		}
 	}

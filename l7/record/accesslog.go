@@ -43,8 +43,11 @@ func (r *Record) line() slog.Record {
 	if r.CachedTokens >= 0 {
 		line.AddAttrs(slog.Int("cached_tokens", r.CachedTokens))
 	}
-	if r.OutputTokens > 0 {
+	if r.OutputTokens > 0 || r.Counted {
 		line.AddAttrs(slog.Int("output_tokens", r.OutputTokens))
+	}
+	if r.Counted {
+		line.AddAttrs(slog.Bool("tokens_estimated", r.estimated != [kinds]bool{}))
 	}
 	line.AddAttrs(millis("decode_ms", r.Decode), millis("tokenize_ms", r.Tokenize), millis("queue_ms", r.Queue+r.EngineWait))
 	if r.TTFT > 0 {

@@ -4,6 +4,7 @@ package record
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"io"
 	"net/netip"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/guards/quota"
 	"warmpath/l7/record/tracefile"
 	"warmpath/l7/router"
 )
@@ -64,8 +66,15 @@ type Record struct {
 	router.Decision
 	// CachedTokens is -1 if the engine gave none.
 	CachedTokens int
-	// OutputTokens is 0 if the engine gave none.
+	// OutputTokens is an estimate if the engine gave no count.
 	OutputTokens int
+	// Counted is set if a model has worked for the request, so that its tokens are its tenant's usage.
+	Counted   bool
+	estimated [kinds]bool
+
+	// KeyTenant is Access.Tenant, and Limit the one of its limits that refused the request.
+	KeyTenant string
+	Limit     quota.Limit
 
 	// Status is what the client was sent, and StreamError that of an error inside a 200.
 	Status, StreamError int
@@ -96,6 +105,7 @@ func (r *Record) RouteName() string {
 // A Recorder takes the records of all requests. Run must be running for the access log and the trace.
 type Recorder struct {
 	metrics       *requestMetrics
+	tenants       *tenantMetrics
 	access, trace *lineLog
 
 	mu     sync.Mutex
@@ -105,8 +115,11 @@ type Recorder struct {
 
 // NewRecorder registers its metrics in set.
 func NewRecorder(set *metrics.Set) *Recorder {
+	tenants := newTenantMetrics()
+	set.RegisterMetricsWriter(tenants.write)
 	return &Recorder{
 		metrics: newRequestMetrics(set),
+		tenants: tenants,
 		access:  newLineLog(queuedAccessLines, set.GetOrCreateCounter("warmpath_access_log_dropped_total")),
 		trace:   newLineLog(queuedTraceLines, set.GetOrCreateCounter("warmpath_trace_dropped_total")),
 	}
@@ -135,7 +148,9 @@ func (r *Recorder) Add(record *Record) {
 	record.CollectTokens()
 	// The predictions may have been made from an estimate that was too high.
 	record.PredictedTokens, record.BestTokens = min(record.PredictedTokens, record.PromptTokens), min(record.BestTokens, record.PromptTokens)
+	record.Tenant = cmp.Or(record.Tenant, record.KeyTenant)
 	r.metrics.add(record)
+	r.tenants.add(record)
 	r.mu.Lock()
 	kept := &r.recent[r.added%keptRecords]
 	*kept = *record

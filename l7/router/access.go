@@ -3,17 +3,11 @@ package router
 import (
 	"bytes"
 	"crypto/sha256"
-	"crypto/subtle"
 	"net/http"
 
 	"warmpath/l7/http1"
 	"warmpath/l7/openai"
 )
-
-type hashedKey struct {
-	APIKey
-	sum [sha256.Size]byte
-}
 
 // Access is what a request's head entitles it to.
 type Access struct {
@@ -23,6 +17,8 @@ type Access struct {
 	Key *APIKey
 
 	view *view
+	// tenant is nil without a Key.
+	tenant *tenant
 	// id is the {id} in the path, and pattern an extra route's path as it is configured.
 	id      []byte
 	pattern string
@@ -52,6 +48,7 @@ func (r *Router) Authorize(head *http1.Request) (Access, *openai.Error) {
 			return a, openai.Errorf(http.StatusUnauthorized, "invalid_api_key",
 				"the API key is missing or wrong: send it as \"Authorization: Bearer KEY\" or \"X-Api-Key: KEY\"")
 		}
+		a.tenant = v.tenants[a.Key.Tenant]
 	}
 	switch {
 	case a.Route == nil:
@@ -80,8 +77,7 @@ func (p *policy) matchExtra(head *http1.Request) (pattern string, id []byte) {
 	return "", nil
 }
 
-// findKey compares digests, and all of them, so that its time shows neither a key's length nor
-// how much of one was guessed.
+// findKey looks up digests, so that its time shows neither a key's length nor how much of one was guessed.
 func (p *policy) findKey(h http1.Header) (found *APIKey) {
 	scheme, bearer, _ := bytes.Cut(h.Get("authorization"), []byte(" "))
 	if !http1.EqualFold(scheme, "bearer") {
@@ -91,11 +87,8 @@ func (p *policy) findKey(h http1.Header) (found *APIKey) {
 		if len(secret) == 0 {
 			continue
 		}
-		sum := sha256.Sum256(secret)
-		for i := range p.keys {
-			if subtle.ConstantTimeCompare(sum[:], p.keys[i].sum[:]) == 1 {
-				found = &p.keys[i].APIKey
-			}
+		if key := p.keys[sha256.Sum256(secret)]; key != nil {
+			found = key
 		}
 	}
 	return found

@@ -80,24 +80,27 @@ func aliasCard(name string, alias rules.Alias, served []card) (shortest card, ok
 
 // listModels is the body of /v1/models, or of /v1/models/{id}.
 func (a *Access) listModels() ([]byte, *openai.Error) {
-	v, id := a.view, a.id
-	cards := v.cards()
+	v, id, t := a.view, a.id, a.tenant
+	cards := t.cards(v)
 	var answer any = struct {
 		Object string `json:"object"`
 		Data   []card `json:"data"`
 	}{"list", cards}
 	if id != nil {
 		name, _ := url.PathUnescape(string(id))
+		if !t.mayAskFor(v, name) {
+			return nil, t.errNotServed(v, name)
+		}
 		listed := name
 		if m := v.model(name); m != nil && m.ID != "" && v.Aliases[name] == nil {
 			listed = m.ID
 		}
 		if i := slices.IndexFunc(cards, func(c card) bool { return c.ID == listed }); i >= 0 {
 			answer = cards[i]
-		} else if c, ok := aliasCard(name, v.alias(name), cards); ok {
+		} else if c, ok := aliasCard(name, t.sidesOf(v, name, v.alias(name)), v.cards()); ok {
 			answer = c
 		} else {
-			return nil, v.errUnknownModel(name)
+			return nil, v.errUnknownModel(name, t)
 		}
 	}
 	body, err := sonic.ConfigStd.Marshal(answer)
@@ -108,20 +111,19 @@ func (a *Access) listModels() ([]byte, *openai.Error) {
 }
 
 // errUnknownModel is a 404, which SDKs don't retry, only if every endpoint has told its models.
-func (v *view) errUnknownModel(name string) *openai.Error {
+func (v *view) errUnknownModel(name string, t *tenant) *openai.Error {
 	if v.expects(name) {
 		return errNoEndpoint("the model %.200q has no engine at the moment", name)
 	}
 	if n := v.unreached(); n > 0 {
-		return errNoEndpoint("no endpoint is known to serve the model %.200q, but %d are down or not yet reached; available: %s", name, n, v.available())
+		return errNoEndpoint("no endpoint is known to serve the model %.200q, but %d are down or not yet reached; available: %s", name, n, available(t.cards(v)))
 	}
-	return openai.Errorf(http.StatusNotFound, "model_not_found",
-		"the model %.200q is not served here; available: %s", name, v.available()).About("model")
+	return t.errNotServed(v, name)
 }
 
-func (v *view) available() string {
+func available(cards []card) string {
 	var names []string
-	for _, c := range v.cards() {
+	for _, c := range cards {
 		if len(names) == maxNamedModels {
 			names = append(names, "and more at /v1/models")
 			break

@@ -3,6 +3,7 @@ package router
 import (
 	"context"
 	"net/http"
+	"slices"
 	"time"
 
 	"warmpath/guards/health"
@@ -59,8 +60,12 @@ func (r *Router) ExplainFor(ctx context.Context, g *Gateway, path string, header
 	if route == nil || !route.Is(openai.JSON) {
 		return nil, openai.Errorf(http.StatusNotFound, "route_not_found", "%.200q is not a route that takes JSON", head.Path)
 	}
+	access := Access{Route: route, view: r.view.Load()}
+	if err := access.assumeKey(head); err != nil {
+		return nil, err
+	}
 	var p Plan
-	request := Request{Access: Access{Route: route, view: r.view.Load()}, Head: head, Body: body, Received: time.Now(), Gateway: g, dryRun: true}
+	request := Request{Access: access, Head: head, Body: body, Received: time.Now(), Gateway: g, dryRun: true}
 	if err := r.Plan(ctx, &request, &p); err != nil {
 		return nil, err
 	}
@@ -94,4 +99,21 @@ func (r *Router) ExplainFor(ctx context.Context, g *Gateway, path string, header
 		e.Excluded = append(e.Excluded, Exclusion{m.Target.ID(), reason})
 	}
 	return e, nil
+}
+
+// assumeKey takes the key that the head has, if any, or the first of the tenant that X-Warmpath-Tenant names.
+func (a *Access) assumeKey(head *http1.Request) *openai.Error {
+	v := a.view
+	a.Key = v.findKey(head.Header)
+	if name := string(head.Header.Get("x-warmpath-tenant")); name != "" {
+		i := slices.IndexFunc(v.APIKeys, func(key APIKey) bool { return key.Tenant == name })
+		if i < 0 {
+			return openai.Errorf(http.StatusUnauthorized, "invalid_api_key", "no key has the tenant %.200q", name)
+		}
+		a.Key = &v.APIKeys[i]
+	}
+	if a.Key != nil {
+		a.tenant = v.tenants[a.Key.Tenant]
+	}
+	return nil
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
+	"warmpath/guards/quota"
 	"warmpath/l7/openai"
 	"warmpath/scheduler/rules"
 )
@@ -78,8 +80,12 @@ func (p *Plan) awaitEngine(ctx context.Context) bool {
 		return false
 	}
 	load := p.router.loads.of(model)
-	defer load.waitingForEngine.Add(-1)
-	if load.waitingForEngine.Add(1) > maxWaitingForEngine {
+	var held *atomic.Int64
+	if holdings := p.request.Access.holdings(); holdings != nil {
+		held = &holdings.Waiters
+	}
+	defer quota.Give(held, &load.waitingForEngine)
+	if !quota.Take(held, &load.waitingForEngine, maxWaitingForEngine) {
 		return false
 	}
 	began := time.Now()

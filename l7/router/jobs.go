@@ -35,7 +35,7 @@ func (r *Router) List(ctx context.Context, a *Access, head *http1.Request) ([]by
 	if err != nil {
 		return nil, err
 	}
-	return page.cut(jobs), nil
+	return page.cut(slices.DeleteFunc(jobs, func(j job) bool { return !r.mayName(a, j.ID) })), nil
 }
 
 // A job is an entry in an engine's list.
@@ -69,7 +69,7 @@ type collection struct {
 // collectJobs fails rather than leave out the jobs of a healthy engine.
 func (r *Router) collectJobs(ctx context.Context, a *Access, head *http1.Request) ([]job, *openai.Error) {
 	c := collection{caller: r.opts.Caller, call: a.call(head, http.MethodGet, a.Route.Path)}
-	complete := r.askAll(ctx, holders(a.view.members, a.Route), c.add)
+	complete := r.askAll(ctx, a, holders(a.view.members, a.Route), c.add)
 	switch {
 	case c.failure.Load() != nil:
 		return nil, c.failure.Load()

@@ -52,7 +52,7 @@ type Outcome struct {
 // SetUsage takes the counts that a response gave.
 func (o *Outcome) SetUsage(u *openai.Usage) {
 	o.PromptTokens, o.CachedTokens, o.CachedOmitted = u.PromptTokens, u.CachedTokens, u.PromptTokens > 0 && !u.CachedKnown
-	o.OutputTokens = u.OutputTokens
+	o.OutputTokens = u.OutputOrEvents()
 }
 
 // A Lease is one attempt's place on an endpoint. It must not be copied. One goroutine uses it at a
@@ -68,6 +68,7 @@ type attempt struct {
 	member   *member
 	route    *openai.Route
 	model    *model
+	tenant   *tenant
 	received time.Time
 	// span is nil unless the request is traced.
 	span AttemptSpan
@@ -169,7 +170,12 @@ func (l *Lease) Progress() {
 }
 
 // Created reports the id of the stored response or the job that the endpoint now holds.
-func (l *Lease) Created(id string) { l.router.owners.record(id, l.member.Target) }
+func (l *Lease) Created(id string) {
+	l.router.owners.record(id, l.member.Target)
+	if l.tenant.isolated() != nil {
+		l.router.makers.record(l.tenant.name, id)
+	}
+}
 
 // Finish ends the attempt. Only the first call counts, and none on a lease that holds nothing.
 //

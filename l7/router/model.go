@@ -31,7 +31,11 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	if g := p.request.Gateway; g != nil && g.Model != "" {
 		c.name = g.Model
 	}
-	alias := v.alias(c.name)
+	t := p.request.Access.tenant
+	if c.name != "" && !t.mayAskFor(v, c.name) {
+		return c, t.errNotServed(v, c.name)
+	}
+	alias := t.sidesOf(v, c.name, v.alias(c.name))
 	if len(alias) == 1 {
 		c.name = alias[0].Model
 	} else if len(alias) > 1 {
@@ -40,14 +44,14 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 		c.name = c.side
 	}
 	if c.name == "" {
-		return v.assumeModel(p.Route, owner)
+		return v.assumeModel(p.Route, owner, t)
 	}
 	c.model = v.model(c.name)
 	switch {
 	case c.model == nil && !slices.ContainsFunc(v.members, func(m *member) bool { return m.Healthy }):
 		return c, errNoEndpoint("%v", cmp.Or(v.usable(nil), scheduler.ErrNoEndpoint))
 	case c.model == nil:
-		return c, v.errUnknownModel(c.name)
+		return c, v.errUnknownModel(c.name, t)
 	case c.model.ID == "":
 		// The name must not go on pointing into the body.
 		c.name = strings.Clone(cmp.Or(c.model.unlistedAdapter, c.name))
@@ -57,20 +61,24 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 	return c, nil
 }
 
-// alias returns what a name stands for, or nil. A pattern applies only to a name that no engine lists.
-func (v *view) alias(name string) rules.Alias {
-	if alias := v.Aliases[name]; alias != nil || len(v.patterns) == 0 || name == "" {
-		return alias
+// alias returns what a name stands for, or nil.
+func (v *view) alias(name string) rules.Alias { return v.Aliases[v.aliasName(name)] }
+
+// aliasName returns the pattern that matches a name, or else the name. A pattern applies only to a name that
+// is no alias, and that no engine lists.
+func (v *view) aliasName(name string) string {
+	if len(v.patterns) == 0 || name == "" || v.Aliases[name] != nil {
+		return name
 	}
 	if m := v.model(name); m != nil && m.weights() != "" {
-		return nil
+		return name
 	}
 	for _, pattern := range v.patterns {
 		if strings.HasPrefix(name, strings.TrimSuffix(pattern, "*")) {
-			return v.Aliases[pattern]
+			return pattern
 		}
 	}
-	return nil
+	return name
 }
 
 func isPattern(alias string) bool { return strings.HasSuffix(alias, "*") }
@@ -107,23 +115,23 @@ func (p *Plan) sideServes(c *choice, name string, worst health.Status) bool {
 }
 
 // assumeModel is for a request that names no model, as the engines' native routes needn't.
-func (v *view) assumeModel(route *openai.Route, owner *member) (choice, *openai.Error) {
+func (v *view) assumeModel(route *openai.Route, owner *member, t *tenant) (choice, *openai.Error) {
 	c := choice{model: v.anyModel(), owner: owner}
 	if owner != nil || !route.Is(openai.JSON|openai.Multipart|openai.Media) {
 		return c, nil
 	}
-	serves := func(m *member) bool { return m.base != "" && m.obstacles[route.Index] == noObstacle }
+	serves := func(m *member) bool { return m.base != "" && m.obstacles[route.Index] == noObstacle && t.mayReach(m) }
 	first := slices.IndexFunc(v.members, serves)
 	if first < 0 {
 		return c, nil
 	}
 	// An engine may serve its model under several names, of which the others need share only one.
 	for _, listed := range v.members[first].Models {
-		if listed.Parent == "" && !slices.ContainsFunc(v.members, func(m *member) bool { return serves(m) && !m.lists(listed.ID) }) {
+		if listed.Parent == "" && t.mayBeGiven(listed.ID) && !slices.ContainsFunc(v.members, func(m *member) bool { return serves(m) && !m.lists(listed.ID) }) {
 			c.name, c.model = listed.ID, v.model(listed.ID)
 			return c, nil
 		}
 	}
 	return c, openai.Errorf(http.StatusBadRequest, "model_required",
-		"several models are served here, so the request must name one of: %s", v.available()).About("model")
+		"several models are served here, so the request must name one of: %s", available(t.cards(v))).About("model")
 }

@@ -58,7 +58,7 @@ func (p *Plan) matchRule(c *choice, prompt *prompt) *rules.Rule {
 	d := &p.decoded
 	return p.view.Rules.Match(&rules.Facts{
 		// A batch counts by the mean over its prompts.
-		Model: c.name, Tokens: prompt.tokens/max(d.Batch, 1) + d.MaxOutputTokens, Exact: prompt.exact,
+		Model: c.name, Tenant: p.request.Access.Tenant(), Tokens: prompt.tokens/max(d.Batch, 1) + d.MaxOutputTokens, Exact: prompt.exact,
 		Tools: d.Tools, Thinking: d.Thinking, Stream: d.Stream, Headers: &p.request.Head.Header,
 	})
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/zeebo/xxh3"
 
 	"warmpath/guards/health"
+	"warmpath/guards/quota"
 	"warmpath/l7/openai"
 )
 
@@ -37,7 +38,7 @@ type owners struct {
 	// When recent is full it replaces older.
 	recent, older map[uint64]uint64
 	// searches counts the searches in progress, which write it.
-	searches atomic.Int32
+	searches atomic.Int64
 }
 
 func (o *owners) record(id string, t *Target) {
@@ -108,6 +109,9 @@ func (p *Plan) findOwner(ctx context.Context) (*member, *openai.Error) {
 	if p.Route.Is(openai.CreatesResponse | openai.ReadsResponse) {
 		id = p.decoded.PreviousResponseID
 	}
+	if id != "" && !p.router.mayName(&p.request.Access, id) {
+		return nil, openai.Errorf(http.StatusNotFound, "not_found", "nothing is stored under the id %.200q", id)
+	}
 	if !openai.ValidID(id) {
 		return nil, nil
 	}
@@ -117,7 +121,7 @@ func (p *Plan) findOwner(ctx context.Context) (*member, *openai.Error) {
 	}
 	owner, complete := p.router.owners.find(s.key, s.members), true
 	if owner == nil && !p.request.dryRun {
-		owner, complete = p.router.searchOwner(ctx, &s)
+		owner, complete = p.router.searchOwner(ctx, &p.request.Access, &s)
 	}
 	switch {
 	case owner != nil && owner.status() >= health.Down:
@@ -165,7 +169,7 @@ func (p *Plan) describeSearch(id string) search {
 
 // searchOwner asks every engine for what another balancer may have placed. Putting the endpoint into
 // the id would spare this, but would change the engine's response.
-func (r *Router) searchOwner(ctx context.Context, s *search) (owner *member, complete bool) {
+func (r *Router) searchOwner(ctx context.Context, a *Access, s *search) (owner *member, complete bool) {
 	asked := holders(s.members, s.route)
 	if len(asked) < 2 {
 		return nil, true
@@ -174,7 +178,7 @@ func (r *Router) searchOwner(ctx context.Context, s *search) (owner *member, com
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	var found atomic.Pointer[member]
-	complete = r.askAll(ctx, asked, func(ctx context.Context, m *member) (answered bool) {
+	complete = r.askAll(ctx, a, asked, func(ctx context.Context, m *member) (answered bool) {
 		status, body, _ := r.opts.Caller.Call(ctx, &m.Member, s.call)
 		// A job that has failed comes with the status of its failure.
 		if status == http.StatusOK || s.route.Is(openai.NamesJob) && openai.HasID(body, s.id) {
@@ -201,9 +205,13 @@ func holders(members []*member, route *openai.Route) (found []*member) {
 }
 
 // askAll runs ask for several members at a time, and reports whether they all answered.
-func (r *Router) askAll(ctx context.Context, members []*member, ask func(context.Context, *member) (answered bool)) (complete bool) {
-	defer r.owners.searches.Add(-1)
-	if r.owners.searches.Add(1) > maxSearches {
+func (r *Router) askAll(ctx context.Context, a *Access, members []*member, ask func(context.Context, *member) (answered bool)) (complete bool) {
+	var held *atomic.Int64
+	if holdings := a.holdings(); holdings != nil {
+		held = &holdings.Searches
+	}
+	defer quota.Give(held, &r.owners.searches)
+	if !quota.Take(held, &r.owners.searches, maxSearches) {
 		return false
 	}
 	ctx, cancel := context.WithTimeout(ctx, searchTimeout)

@@ -5,6 +5,7 @@ import (
 	"context"
 	"net/http"
 	"net/url"
+	"slices"
 	"strings"
 	"time"
 
@@ -21,7 +22,9 @@ const maxTenantBytes = 128
 // Request is an authorized request. What it points to must stay as it is until Plan.Reset.
 type Request struct {
 	Access Access
-	Head   *http1.Request
+	// Admission is nil for a request that counts against no tenant's limits.
+	Admission *Admission
+	Head      *http1.Request
 	// Body has no transfer or content coding.
 	Body []byte
 	// Received is when its last byte arrived.
@@ -91,6 +94,8 @@ type planned struct {
 	router  *Router
 	request Request
 	named   conversationName
+	// edits are those that isolation needs.
+	edits []openai.Edit
 
 	// prepare settles these under one view.
 	view   *view
@@ -111,7 +116,13 @@ type planned struct {
 // Plan fills p, which must be new or Reset. After an error its Decision tells how far it got.
 func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Error {
 	p.router, p.request, p.Route = r, *request, request.Access.Route
+	if err := p.checkLimits(ctx); err != nil {
+		return err
+	}
 	if err := p.decode(); err != nil {
+		return err
+	}
+	if err := p.isolate(); err != nil {
 		return err
 	}
 	p.named, p.Conversation = p.nameConversation()
@@ -123,7 +134,10 @@ func (r *Router) Plan(ctx context.Context, request *Request, p *Plan) *openai.Er
 		request.Spans.Queued(time.Now().Add(-p.EngineWait), err)
 	}
 	p.AskedModel = p.askedModel()
-	return err
+	if err != nil {
+		return err
+	}
+	return p.admit(ctx)
 }
 
 // Reset drops every reference to the request and the fleet, and keeps the plan's memory.
@@ -192,7 +206,11 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	if p.choice, err = p.chooseModel(owner); err != nil {
 		return err
 	}
+	named := p.choice.name
 	p.followAdapterPath(&p.choice)
+	if err := p.confine(&p.choice, named); err != nil {
+		return err
+	}
 	p.Model, p.load = p.choice.model.ID, nil
 	if base := p.choice.model.weights(); base != "" {
 		p.load = p.router.loads.of(base)
@@ -226,7 +244,7 @@ func (p *Plan) prepare(ctx context.Context, v *view) *openai.Error {
 	if p.ask.Pool, err = p.narrow(&p.choice, &p.prompt); err != nil {
 		return err
 	}
-	p.commonBody, p.Query, err = rewrite(&p.request, p.Route, &p.decoded, p.choice.name)
+	p.commonBody, p.Query, err = rewrite(&p.request, p.Route, &p.decoded, p.choice.name, p.edits)
 	p.Body = p.commonBody
 	return err
 }
@@ -257,12 +275,11 @@ func (p *Plan) describe(c *choice, prompt *prompt) scheduler.Request {
 		ask.Tenant, class = key.Tenant, key.Priority
 	}
 	if g := p.request.Gateway; g != nil {
-		ask.Tenant, class = cmp.Or(ask.Tenant, g.Tenant[:min(len(g.Tenant), maxTenantBytes)]), cmp.Or(class, g.Priority)
+		class = cmp.Or(class, g.Priority)
 		ask.Streamed = ask.Streamed && !g.HidesBody
 	}
 	if ask.Tenant == "" {
-		tenant := p.header(p.view.TenantHeader)
-		ask.Tenant = string(tenant[:min(len(tenant), maxTenantBytes)])
+		ask.Tenant = p.claimedTenant()
 	}
 	if class == "" {
 		class = strings.ToLower(string(p.header(p.view.PriorityHeader)))
@@ -295,15 +312,15 @@ func (a *Access) call(head *http1.Request, method, path string) Call {
 }
 
 // rewrite makes the edits that a request gets wherever it goes: the listed name of its
-// model, and the removal of transfer parameters.
-func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model string) (body, query []byte, _ *openai.Error) {
+// model, the removal of transfer parameters, and any others of a JSON body.
+func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model string, edits []openai.Edit) (body, query []byte, _ *openai.Error) {
 	body, query = r.Body, r.Head.Query
 	named := decoded.Model != "" || decoded.IsJSON && r.Gateway != nil && r.Gateway.Model != ""
 	renamed := named && model != decoded.Model
 	switch {
-	case !renamed && !decoded.Transfers:
+	case !renamed && !decoded.Transfers && edits == nil:
 	case !renamed:
-		body = openai.Rewrite(body)
+		body = openai.Rewrite(body, edits...)
 	case decoded.Form:
 		form, err := openai.RewriteForm(body, string(r.Head.Header.Get("content-type")), model)
 		if err != nil {
@@ -311,7 +328,7 @@ func rewrite(r *Request, route *openai.Route, decoded *openai.Request, model str
 		}
 		body = form
 	case route.Is(openai.JSON|openai.Extra) && len(body) > 0:
-		body = openai.Rewrite(body, openai.Edit{Key: "model", Value: openai.Quote(model)})
+		body = openai.Rewrite(body, append(slices.Clip(edits), openai.Edit{Key: "model", Value: openai.Quote(model)})...)
 	default:
 		values := parseQuery(query)
 		values.Set("model", model)

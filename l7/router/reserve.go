@@ -193,7 +193,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 	splits := m.Role == RolePrefill && p.splits()
 	l.attempt = attempt{
 		router: p.router, settings: &p.view.Settings, member: m, route: p.Route, model: p.choice.model, received: p.request.Received, load: p.load,
-		room: p.candidates.offers[l.ticket.Index].room(),
+		tenant: p.request.Access.tenant, room: p.candidates.offers[l.ticket.Index].room(),
 		// However the client asked, a prefill engine answers as soon as its prefill is done.
 		splits: splits, streamed: p.Streamed || splits,
 		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",

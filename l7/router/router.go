@@ -4,7 +4,8 @@
 //
 //   - Router.Authorize judges its head (access.go).
 //   - Router.Plan decodes it, chooses its model, hashes and counts its prompt, and narrows the fleet
-//     to the endpoints that could serve it (plan.go, model.go, tokens.go, narrow.go).
+//     to the endpoints that could serve it (plan.go, model.go, tokens.go, narrow.go). It applies the policy
+//     of the key's tenant, and charges its limits (tenant.go, isolation.go, admission.go).
 //   - Plan.Reserve takes a Lease on one of them, waiting if it must (reserve.go).
 //   - Lease.Finish takes the attempt's Outcome, which drives release, health and learning (lease.go,
 //     judge.go). Plan.Retry then says whether to reserve again (retry.go).
@@ -23,6 +24,7 @@ import (
 
 	"github.com/VictoriaMetrics/metrics"
 
+	"warmpath/guards/quota"
 	"warmpath/l7/openai"
 	"warmpath/scheduler"
 )
@@ -54,8 +56,11 @@ type Options struct {
 	Scheduler Scheduler
 	Tokenizer Tokenizer
 	Caller    Caller
-	Logger    *slog.Logger
-	Metrics   *metrics.Set
+	// Ledger has the tenants' accounts, which Update configures. Quotas, if set, judges in its place.
+	Ledger  *quota.Ledger
+	Quotas  Quotas
+	Logger  *slog.Logger
+	Metrics *metrics.Set
 }
 
 // Router is safe for concurrent use. Run must be running for cooldowns, stalls and slow start.
@@ -69,15 +74,16 @@ type Router struct {
 
 	retries  retryBudget
 	owners   owners
+	makers   makers
 	loads    modelLoads
 	counters counters
 }
 
 // New returns a router that has no endpoints until Update.
 func New(opts Options) *Router {
-	opts.Logger = cmp.Or(opts.Logger, slog.Default())
+	opts.Logger, opts.Ledger = cmp.Or(opts.Logger, slog.Default()), cmp.Or(opts.Ledger, quota.NewLedger(nil))
 	r := &Router{opts: opts, counters: newCounters(cmp.Or(opts.Metrics, metrics.NewSet()))}
-	r.view.Store(newView(newPolicy(Settings{}), nil))
+	r.view.Store(newView(newPolicy(Settings{}, opts.Ledger), nil))
 	// sonic compiles an encoder on first use, which no request should wait for.
 	openai.Quote("")
 	return r

@@ -16,6 +16,12 @@ type Settings struct {
 	APIKeys []APIKey
 	// RequireKey refuses every client if there are no APIKeys.
 	RequireKey bool
+	// Tenants holds the policy for each APIKey.Tenant that has one.
+	Tenants map[string]Tenant
+	// LowShare is the part of a tenant's MaxRequests that its low requests may hold. Zero is all.
+	LowShare float64
+	// Balancers, if set, is how many divide the tenants' limits between them when no leader keeps those.
+	Balancers int
 	// CORSOrigins are the web origins that may call the API. "*" allows all.
 	CORSOrigins []string
 	// TrustedProxies are believed about the address of a client.

@@ -33,7 +33,7 @@ func (r *Router) Update(u Update) {
 		}
 	}
 	if u.Settings != nil {
-		policy = newPolicy(*u.Settings)
+		policy = newPolicy(*u.Settings, r.opts.Ledger)
 		for _, m := range members {
 			m.Target.Health().Configure(policy.health())
 		}

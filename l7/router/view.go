@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"warmpath/guards/health"
+	"warmpath/guards/quota"
 	"warmpath/l7/dialect"
 	"warmpath/l7/openai"
 )
@@ -33,17 +34,21 @@ type view struct {
 // policy is Settings with their defaults, and their keys ready to compare.
 type policy struct {
 	Settings
-	keys []hashedKey
+	keys map[[sha256.Size]byte]*APIKey
+	// tenants has one for each name that has a key. isolates is set if any is isolated.
+	tenants  map[string]*tenant
+	isolates bool
 	// patterns are the aliases that end in a star, longest first.
 	patterns []string
 }
 
-func newPolicy(s Settings) *policy {
-	p := &policy{Settings: s.WithDefaults()}
+func newPolicy(s Settings, ledger *quota.Ledger) *policy {
+	p := &policy{Settings: s.WithDefaults(), keys: map[[sha256.Size]byte]*APIKey{}}
 	p.Aliases = withFallbacks(s.Aliases, s.Models)
 	for _, key := range s.APIKeys {
-		p.keys = append(p.keys, hashedKey{key, sha256.Sum256([]byte(key.Secret))})
+		p.keys[sha256.Sum256([]byte(key.Secret))] = &key
 	}
+	p.addTenants(ledger)
 	for name := range s.Aliases {
 		if isPattern(name) {
 			p.patterns = append(p.patterns, name)

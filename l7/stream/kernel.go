@@ -54,6 +54,7 @@ func (l *Loans) lend(s *Stream, from *Source) error {
 		relayed, err = kernel.Reclaim(l.Context, timeout)
 		return err
 	})
+	s.Usage.AddEvents(s.events.Unseen(kernel.Segments(), relayed))
 	if err != nil {
 		return err
 	}

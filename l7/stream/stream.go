@@ -211,10 +211,13 @@ func (s *Stream) inspect(content []byte) {
 		}
 	}
 	if s.readable {
+		before := s.events.Outputs
 		s.output = s.events.Scan(s.route, content) || s.output
 		s.errorStatus = s.events.Status
+		s.Usage.AddEvents(s.events.Outputs - before)
 		return
 	}
+	s.Usage.AddBytes(len(content))
 	if first && bytes.HasPrefix(content, []byte(`{"error"`)) {
 		s.errorStatus = openai.ErrorStatus(content)
 	}

@@ -10,6 +10,8 @@ type Rule struct {
 
 	// Models are compared with the model after aliases are resolved.
 	Models []string
+	// Tenants are compared with the tenant of the request's key.
+	Tenants []string
 	// MinTokens and MaxTokens bound prompt plus requested output tokens, inclusively.
 	MinTokens, MaxTokens    int
 	Tools, Thinking, Stream *bool
@@ -31,6 +33,8 @@ type Headers interface {
 // Facts is what rules can see of a request.
 type Facts struct {
 	Model string
+	// Tenant is that of the request's key, and never a header's.
+	Tenant string
 	// Tokens is prompt plus requested output tokens. It is only trusted when Exact is set.
 	Tokens                  int
 	Exact                   bool
@@ -95,6 +99,9 @@ func (r *Rule) covers(model string) bool {
 
 func (r *Rule) fitsApartFromTokens(f *Facts) bool {
 	if !r.covers(f.Model) || !allows(r.Tools, f.Tools) || !allows(r.Thinking, f.Thinking) || !allows(r.Stream, f.Stream) {
+		return false
+	}
+	if len(r.Tenants) > 0 && !slices.Contains(r.Tenants, f.Tenant) {
 		return false
 	}
 	for name, want := range r.Headers {

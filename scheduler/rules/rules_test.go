@@ -61,7 +61,7 @@ func TestMatch(t *testing.T) {
 
 func TestCanaryFollowsWeightsAndOnlyMovesOneWay(t *testing.T) {
 	all := func(string) bool { return true }
-	before, after := Alias{{"old", 90}, {"new", 10}}, Alias{{"old", 70}, {"new", 30}}
+	before, after := Alias{{Model: "old", Weight: 90}, {Model: "new", Weight: 10}}, Alias{{Model: "old", Weight: 70}, {Model: "new", Weight: 30}}
 	onNew := 0
 	for conversation := range uint64(10000) {
 		if before.Choose(conversation, all) == "new" {
@@ -74,7 +74,7 @@ func TestCanaryFollowsWeightsAndOnlyMovesOneWay(t *testing.T) {
 	if onNew < 900 || onNew > 1100 {
 		t.Errorf("%d of 10000 conversations went to the 10%% side", onNew)
 	}
-	if got := (Alias{{"old", 1}, {"new", 0}}).Choose(1, func(m string) bool { return m == "new" }); got != "new" {
+	if got := (Alias{{Model: "old", Weight: 1}, {Model: "new", Weight: 0}}).Choose(1, func(m string) bool { return m == "new" }); got != "new" {
 		t.Errorf("with old unavailable, chose %q", got)
 	}
 }

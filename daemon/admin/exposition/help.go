@@ -2,6 +2,15 @@ package exposition
 
 // help describes each metric, by its name after the prefix.
 var help = map[string]string{
+	"tenant_tokens_total":           "Prompt, cached and output tokens, by the tenant of the key and the model.",
+	"tenant_estimated_tokens_total": "The part of a tenant's tokens that no engine reported.",
+	"tenant_requests_total":         "A tenant's requests that have ended, by the class of their status.",
+	"tenant_limited_total":          "Requests refused for one of their tenant's limits.",
+	"tenant_ttft_seconds":           "Time to the first token of a tenant's streams.",
+	"tenant_open_requests":          "A tenant's requests that are queued or running.",
+	"tenant_connections":            "Client connections whose latest key is a tenant's.",
+	"tenant_buffered_bytes":         "Bytes of a tenant's requests that are held in memory.",
+
 	"requests_total":                "Requests that have ended, by route and status.",
 	"responses_cut_total":           "Responses that failed after a 200, by who ended them.",
 	"stream_errors_total":           "Responses whose 200 carried an error to the client.",
@@ -74,6 +83,7 @@ var help = map[string]string{
 	"peer_placements_total":           "This balancer's requests that a leader placed.",
 	"placements_without_leader_total": "This balancer's requests that were placed without the leader.",
 	"peer_waiting_requests":           "This balancer's requests that wait at a leader.",
+	"peer_limits_by_share_total":      "Requests judged by this balancer's share of their tenant's limits.",
 	"peer_followers":                  "Balancers that follow this one.",
 	"peer_guest_requests":             "The followers' open and waiting requests.",
 	"peer_followers_expired_total":    "Followers that went silent.",

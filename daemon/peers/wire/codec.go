@@ -32,7 +32,7 @@ const (
 
 var errTruncated = errors.New("a field is cut short or malformed")
 
-// A Message is a pointer to one of the types in messages.go.
+// A Message is a pointer to one of the types in messages.go and quotas.go.
 type Message interface {
 	kind() protowire.Number
 	// fields passes each field to the codec, in the order of their numbers.

@@ -45,6 +45,16 @@ func newMessage(kind protowire.Number) Message {
 		return new(Fetch)
 	case 17:
 		return new(Affinity)
+	case 18:
+		return new(Charge)
+	case 19:
+		return new(Charged)
+	case 20:
+		return new(Settle)
+	case 21:
+		return new(Balance)
+	case 22:
+		return new(Balancers)
 	}
 	return nil
 }
