@@ -121,7 +121,8 @@ func (s *Session) Open() *Substream {
 	parent, server := s.conn, s.conn.server
 	c := newConn(parent.worker, parent.peer)
 	sub := &Substream{conn: c, session: s, written: make(chan struct{}, 1), sent: make(chan struct{}, 1)}
-	c.link, c.preamble = sub, nil
+	// Steering holds a place for each accepted socket until that settles, and this one has none.
+	c.link, c.preamble, c.settled = sub, nil, true
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
