@@ -29,10 +29,11 @@ type Session struct {
 	writing          sync.Mutex
 
 	// conn.mu guards the rest. It is taken after that of a Substream's Conn.
-	input          bytes.Buffer
-	streams        int
-	used, retiring bool
-	idleSince      time.Time
+	input   bytes.Buffer
+	streams int
+	// used is set by the first request, and claimed by the first of a tenant.
+	used, claimed, retiring bool
+	idleSince               time.Time
 }
 
 // beginSession follows the preface. The caller holds mu.
@@ -141,7 +142,7 @@ func (s *Session) Open() *Substream {
 	// The only request stands in its connection's place under the limits.
 	server.busySessions.Add(1)
 	server.add(c)
-	c.overLimit = parent.overLimit
+	c.overLimit, c.tenant, parent.tenant = parent.overLimit, parent.tenant, nil
 	return sub
 }
 
@@ -155,8 +156,12 @@ func (s *Session) release(c *Conn) {
 		s.idleSince = time.Now()
 		parent.server.busySessions.Add(-1)
 	}
+	// Between requests a connection belongs to a tenant, as one of HTTP/1 does.
+	if c.tenant != nil && parent.tenant == nil && parent.phase != finished {
+		parent.tenant, c.tenant, s.claimed = c.tenant, nil, true
+	}
 	parent.overLimit = parent.overLimit && c.overLimit
-	if parent.overLimit {
+	if parent.overLimit || s.claimed && s.streams == 0 && parent.tenant == nil {
 		s.retire(time.Now())
 	}
 }

@@ -109,6 +109,9 @@ func (s *shares) unlist(c *Conn) {
 // evict closes a connection, unless it has found a tenant or is being answered.
 func (c *Conn) evict() {
 	c.mu.Lock()
+	if s := c.session; s != nil && s.streams == 0 && c.tenant == nil {
+		s.retire(time.Now())
+	}
 	closing := c.tenant == nil && c.phase != serving && c.phase != finished
 	if closing {
 		c.phase = lingering
