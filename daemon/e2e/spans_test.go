@@ -159,7 +159,7 @@ func TestSpansLinkTheClientToTheEngine(t *testing.T) {
 		}
 		root.want(t, "service.name", "warmpath", "http.response.status_code", "200", "warmpath.tenant", "red", "error.type", "",
 			"gen_ai.operation.name", "chat", "gen_ai.request.model", "smart", "gen_ai.response.model", "demo", "gen_ai.request.stream", "true",
-			"gen_ai.usage.input_tokens", fmt.Sprint(line["prompt_tokens"]), "gen_ai.usage.output_tokens", "8")
+			"gen_ai.usage.input_tokens", fmt.Sprint(line["prompt_tokens"]), "gen_ai.usage.output_tokens", "8", "warmpath.tokens_estimated", "false")
 		attempt := children[2]
 		attempt.want(t, "warmpath.endpoint", e.URL, "gen_ai.provider.name", "vllm", "gen_ai.request.model", "demo", "http.response.status_code", "200", "error.type", "")
 		if h := engineHeaders[way]; !slices.Equal(h["Traceparent"], []string{attempt.traceparent()}) || !slices.Equal(h["Tracestate"], []string{"vendor=x"}) ||
@@ -213,7 +213,7 @@ func TestSpansShowRetriesRefusalsAndCuts(t *testing.T) {
 		t.Errorf("the wait is missing from %v", children[0].Span)
 	}
 	root, children = c.request("cut", "queue attempt")
-	root.want(t, "error.type", "cut", "warmpath.ended_by", "engine")
+	root.want(t, "error.type", "cut", "warmpath.ended_by", "engine", "warmpath.tokens_estimated", "true")
 	children[1].want(t, "error.type", "broken")
 	root, children = c.request("retried", "queue attempt queue attempt")
 	root.want(t, "error.type", "503", "warmpath.attempts", "2")

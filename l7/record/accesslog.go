@@ -47,7 +47,7 @@ func (r *Record) line() slog.Record {
 		line.AddAttrs(slog.Int("output_tokens", r.OutputTokens))
 	}
 	if r.Counted {
-		line.AddAttrs(slog.Bool("tokens_estimated", r.estimated != [kinds]bool{}))
+		line.AddAttrs(slog.Bool("tokens_estimated", r.Estimated()))
 	}
 	line.AddAttrs(millis("decode_ms", r.Decode), millis("tokenize_ms", r.Tokenize), millis("queue_ms", r.Queue+r.EngineWait))
 	if r.TTFT > 0 {

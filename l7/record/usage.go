@@ -34,6 +34,9 @@ func (r *Record) SetUsage(u *openai.Usage) {
 	r.estimated[cached] = u.PromptTokens == 0 && !u.CachedKnown
 }
 
+// Estimated reports whether any count of a Counted request is not the engine's own.
+func (r *Record) Estimated() bool { return r.estimated != [kinds]bool{} }
+
 // UsedTokens is what the request costs its tenant.
 func (r *Record) UsedTokens() int {
 	if !r.Counted {

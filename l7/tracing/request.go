@@ -181,10 +181,11 @@ func (a *attributes) generation(end *record.Record) {
 	if end.TTFT > 0 {
 		*a = append(*a, semconv.GenAIResponseTimeToFirstChunkKey.Float64(end.TTFT.Seconds()))
 	}
-	if end.Attempts == 0 || end.Status >= http.StatusMultipleChoices {
+	if !end.Counted {
 		return
 	}
-	*a = append(*a, semconv.GenAIUsageInputTokens(end.PromptTokens), semconv.GenAIUsageOutputTokens(end.OutputTokens))
+	*a = append(*a, semconv.GenAIUsageInputTokens(end.PromptTokens), semconv.GenAIUsageOutputTokens(end.OutputTokens),
+		attribute.Bool("warmpath.tokens_estimated", end.Estimated()))
 	if end.CachedTokens >= 0 {
 		*a = append(*a, semconv.GenAIUsageCacheReadInputTokens(end.CachedTokens))
 	}
