@@ -58,13 +58,20 @@ func (b backend) Drain(ctx context.Context, target api.Target) ([]api.Endpoint, 
 	if err != nil {
 		return nil, refusal(err)
 	}
+	if target.Move && !b.settings.Load().Streams.Resume {
+		return nil, admin.Errorf(http.StatusConflict, "resume_off", "nothing was drained: moving streams needs streams.resume in the configuration")
+	}
 	if b.discovery.Shared() {
-		if err := b.discovery.Drain(ctx, urls...); err != nil {
+		drain := b.discovery.Drain
+		if target.Move {
+			drain = b.discovery.DrainAndMove
+		}
+		if err := drain(ctx, urls...); err != nil {
 			return nil, notShared(err)
 		}
 		return b.endpointsAt(urls...), nil
 	}
-	edit, err := b.currentSources().Drain(urls)
+	edit, err := b.currentSources().Drain(urls, target.Move)
 	if err != nil {
 		return nil, refusal(err)
 	}

@@ -91,6 +91,7 @@ func (d *Daemon) configureFleet(ctx context.Context, c *config.Config, wait time
 	if c != nil {
 		sources := d.sources(c)
 		d.fleet.SetDrained(sources.Drained())
+		d.fleet.SetMoving(sources.Moving())
 		d.applied = sources.Wanted()
 		d.fleet.Apply(d.applied.Since(applied), d.publisher(settings))
 	}
@@ -104,6 +105,7 @@ func (d *Daemon) syncFleet() {
 	sources := d.sources(d.fleetConfig)
 	// Drains wait for nothing, neither for a reload nor for new engines to answer.
 	d.fleet.SetDrained(sources.Closed(d.applied))
+	d.fleet.SetMoving(sources.Moving())
 	if d.fleetConfig == nil {
 		return
 	}

@@ -52,6 +52,8 @@ type Options struct {
 	OutputTokens int
 	// Tokenize gives the ids of a chat or completion body. By default every four bytes of text are a token.
 	Tokenize func(body []byte, chat bool) ([]uint32, error)
+	// Detokenize undoes Tokenize for a completion's prompt.
+	Detokenize func(ids []uint32) string
 	// TokenizeAPI, if set, gives vLLM's ids for a body sent to /v1/messages or /v1/responses.
 	TokenizeAPI func(body []byte, messages bool) ([]uint32, error)
 

@@ -19,7 +19,9 @@ type generation struct {
 	transfer  object // kv_transfer_params of a prefill leg's answer
 }
 
-func (g *generation) text() string { return Reply(g.prompt.last, g.output) }
+func (g *generation) text() string {
+	return Reply(g.prompt.last, g.prompt.carried+g.output)[g.prompt.carried*BytesPerToken:]
+}
 
 // format is one API's way to spell an answer.
 type format interface {
@@ -52,7 +54,7 @@ func (c *call) newGeneration(id string, p prompt, limits object, keys ...string)
 	output, limited := integer(limits, keys...)
 	maxLen := c.engine.opts.MaxModelLen
 	if !limited {
-		output = c.engine.opts.OutputTokens
+		output = c.engine.opts.OutputTokens - p.carried
 	}
 	if c.engine.opts.AutoTruncate {
 		p.tokens = p.tokens[:min(len(p.tokens), maxLen-1)]
@@ -166,7 +168,7 @@ func (c *call) stream(g *generation, j *job, f format) error {
 		if events = events[:0]; sent == 0 {
 			events = f.opening(g)
 		}
-		events = f.appendToken(events, sent, word(seed, sent))
+		events = f.appendToken(events, sent, word(seed, g.prompt.carried+sent))
 		if _, err := c.w.Write(events); err != nil {
 			return errGone
 		}

@@ -92,7 +92,8 @@ func (c *call) tokenizeRoute() error {
 func (c *call) detokenize() error {
 	tokens, err := tokenIDs(c.fields["tokens"])
 	if err == nil {
-		c.json(http.StatusOK, object{"prompt": builtinText(tokens)})
+		prompt, generated := c.engine.textOf(tokens)
+		c.json(http.StatusOK, object{"prompt": prompt + generated})
 	}
 	return err
 }

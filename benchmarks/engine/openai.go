@@ -6,7 +6,7 @@ import (
 )
 
 func (c *call) chat() error {
-	p, err := c.chatPrompt()
+	p, err := c.continuedChat()
 	if err != nil {
 		return err
 	}
@@ -18,7 +18,7 @@ func (c *call) chat() error {
 }
 
 func (c *call) completion() error {
-	p, err := c.plainPrompt("prompt")
+	p, err := c.continuedCompletion()
 	if err != nil {
 		return err
 	}
@@ -46,10 +46,12 @@ func (c *call) invocation() error {
 
 // openAIFormat spells chat and text completions.
 type openAIFormat struct {
-	call   *call
-	chat   bool
-	head   string // every chunk up to its choices
-	output int
+	call *call
+	chat bool
+	head string // every chunk up to its choices
+	g    *generation
+	// withIDs and withCounts are what the request asks of each event.
+	withIDs, withCounts bool
 }
 
 func (f *openAIFormat) usage(g *generation) object {
@@ -77,12 +79,16 @@ func (f *openAIFormat) opening(g *generation) []byte {
 	if f.chat {
 		kind = "chat.completion.chunk"
 	}
-	f.output = g.output
+	f.g, f.withIDs, f.withCounts = g, f.call.returnsIDs(), f.call.countsEachEvent()
 	f.head = fmt.Sprintf(`data: {"id":%s,"object":%q,"created":%d,"model":%s,"choices":[`, marshal(g.id), kind, g.created, marshal(g.model))
 	if !f.chat {
 		return nil
 	}
-	return []byte(f.head + `{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]}` + "\n\n")
+	var ids string
+	if f.withIDs {
+		ids = f.promptIDs()
+	}
+	return []byte(f.head + `{"index":0,"delta":{"role":"assistant","content":""},"logprobs":null,"finish_reason":null}]` + ids + "}\n\n")
 }
 
 func (f *openAIFormat) appendToken(events []byte, position int, word string) []byte {
@@ -90,10 +96,17 @@ func (f *openAIFormat) appendToken(events []byte, position int, word string) []b
 	if f.chat {
 		before, after = `{"index":0,"delta":{"content":"`, `"}`
 	}
-	if position == f.output-1 {
+	if position == f.g.output-1 {
 		finish = `"length"`
 	}
-	for _, piece := range [...]string{f.head, before, word, after, `,"logprobs":null,"finish_reason":`, finish, "}]}\n\n"} {
+	var ids, counts string
+	if f.withIDs {
+		ids = f.idMembers(position, word)
+	}
+	if f.withCounts {
+		counts = f.countMember(position + 1)
+	}
+	for _, piece := range [...]string{f.head, before, word, after, `,"logprobs":null,"finish_reason":`, finish, ids, "}]", counts, "}\n\n"} {
 		events = append(events, piece...)
 	}
 	return events

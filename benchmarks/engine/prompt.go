@@ -33,8 +33,9 @@ func builtinText(tokens []uint32) string {
 
 // prompt is what a request asks the model to continue.
 type prompt struct {
-	tokens []uint32
-	last   string // the text of the last message, which decides the reply
+	tokens  []uint32
+	last    string // the text of the last message, which decides the reply
+	carried int    // the words of that reply with which the tokens end
 }
 
 // flatten gives the text of a string, or of a list of strings or content parts. Other parts, such as images,
@@ -121,14 +122,14 @@ func (c *call) tokenize(body []byte, chat bool, last string) (prompt, error) {
 	if err != nil {
 		return prompt{}, refuse(http.StatusBadRequest, "%v", err)
 	}
-	return prompt{tokens, last}, nil
+	return prompt{tokens: tokens, last: last}, nil
 }
 
 func (c *call) textPrompt(text, last string) (prompt, error) {
 	if c.engine.opts.Tokenize != nil {
 		return c.tokenize(marshal(object{"prompt": text}), false, last)
 	}
-	return prompt{builtinTokens(text), last}, nil
+	return prompt{tokens: builtinTokens(text), last: last}, nil
 }
 
 // convertedPrompt is the prompt of a Messages or Responses request. Each make converts those in its own way.

@@ -24,8 +24,19 @@ const (
 	sglangRunning = 2
 )
 
-// launchSGLang starts the released SGLang with two ranks and a scripted model: see python/echo_sglang.py.
-func launchSGLang(t *testing.T, sockets events) *server {
+// launchSGLang starts the released SGLang with a scripted model: see python/echo_sglang.py.
+func launchSGLang(t *testing.T, args ...string) *server {
+	env := []string{"PYTHONPATH=" + installed(t, "WARMPATH_SGLANG"), "HOME=" + t.TempDir(), "SGLANG_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo",
+		"SGLANG_USE_CPU_ENGINE=1", "SGLANG_CPU_OMP_THREADS_BIND=0|0", "TORCHDYNAMO_DISABLE=1"}
+	return launch(t, env, installed(t, "WARMPATH_VLLM")+"/bin/python", append([]string{here(t, "python/echo_sglang.py"),
+		"--model-path", installed(t, "WARMPATH_MODEL"), "--served-model-name", model, "--chat-template", here(t, "testdata/tools.jinja"),
+		"--device=cpu", "--attention-backend=torch_native", `--json-model-override-args={"num_hidden_layers":1}`,
+		"--disable-overlap-schedule", "--sleep-on-idle", "--enable-metrics", "--enable-cache-report",
+		fmt.Sprint("--max-total-tokens=", sglangCacheTokens)}, args...)...)
+}
+
+// launchSGLangRanks starts one with two ranks, a short queue and an adapter.
+func launchSGLangRanks(t *testing.T, sockets events) *server {
 	weights := t.TempDir()
 	for name, content := range map[string]string{
 		"adapter_config.json":       `{"peft_type":"LORA","r":1,"lora_alpha":1,"target_modules":["o_proj"]}`,
@@ -35,19 +46,13 @@ func launchSGLang(t *testing.T, sockets events) *server {
 			t.Fatal(err)
 		}
 	}
-	env := []string{"PYTHONPATH=" + installed(t, "WARMPATH_SGLANG"), "HOME=" + t.TempDir(), "SGLANG_HOST_IP=127.0.0.1", "GLOO_SOCKET_IFNAME=lo",
-		"SGLANG_USE_CPU_ENGINE=1", "SGLANG_CPU_OMP_THREADS_BIND=0|0", "TORCHDYNAMO_DISABLE=1"}
-	return launch(t, env, installed(t, "WARMPATH_VLLM")+"/bin/python", here(t, "python/echo_sglang.py"),
-		"--model-path", installed(t, "WARMPATH_MODEL"), "--served-model-name", model, "--chat-template", here(t, "testdata/tools.jinja"),
-		"--device=cpu", "--attention-backend=torch_native", `--json-model-override-args={"num_hidden_layers":1}`,
-		"--disable-overlap-schedule", "--sleep-on-idle", "--enable-metrics", "--enable-cache-report", "--dp-size=2",
-		fmt.Sprint("--max-total-tokens=", sglangCacheTokens), fmt.Sprint("--max-running-requests=", sglangRunning), "--max-queued-requests=1",
+	return launchSGLang(t, "--dp-size=2", fmt.Sprint("--max-running-requests=", sglangRunning), "--max-queued-requests=1",
 		sockets.flag(), "--enable-response-store", "--enable-lora", "--lora-backend=torch_native", "--lora-paths", adapter+"="+weights)
 }
 
 func TestSGLang(t *testing.T) {
 	sockets := tcpEvents(t)
-	sglang := launchSGLang(t, sockets)
+	sglang := launchSGLangRanks(t, sockets)
 	wait(t, sglang)
 	start := func(t *testing.T, yaml string) *daemontest.Daemon {
 		d := balance(t, daemontest.Options{Endpoints: []string{sglang.URL}, YAML: yaml})

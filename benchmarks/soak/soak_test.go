@@ -25,6 +25,7 @@ import (
 var (
 	duration = flag.Duration("duration", 10*time.Minute, "how long the faults go on; the other measurements scale with it")
 	seed     = flag.Uint64("seed", 0, "decides the faults and the requests; 0 draws one")
+	resume   = flag.Bool("resume", false, "turn streams.resume on")
 	relay    = flag.Bool("relay", false, "turn the kernel relay on, which needs CAP_BPF and CAP_NET_ADMIN")
 )
 
@@ -92,7 +93,9 @@ func TestFaults(test *testing.T) {
 	if share := r.tally.share(whole); share < 0.9 {
 		t.Errorf("only %.1f%% of the requests that were waited for came back whole", 100*share)
 	}
-	if r.tally.count(cut) == 0 {
+	if *resume {
+		r.checkResumed()
+	} else if r.tally.count(cut) == 0 {
 		t.Errorf("no response was cut, so the faults did not bite")
 	}
 	r.checkRecovery()
@@ -105,6 +108,7 @@ func TestFaults(test *testing.T) {
 // config differs from one generation to the next in what a reload has to swap under traffic.
 func (r *run) config() string {
 	yaml := fmt.Sprintf(`kernel_relay: %t
+streams: {resume: %t}
 policy: %s
 log: {access_file: access.log}
 probes: {interval: 250ms, timeout: 2s}
@@ -117,7 +121,7 @@ breaker: {cooldown: 500ms, max_cooldown: 1s, slow_start: 1s}
 endpoint_defaults: {max_requests: %d}
 endpoints:
   - %s
-`, *relay, []string{"prefix", "prefix", "least-load"}[r.generation%3], r.tokenizer, writeTimeout, stallTimeout, 2*stallTimeout,
+`, *relay, *resume, []string{"prefix", "prefix", "least-load"}[r.generation%3], r.tokenizer, writeTimeout, stallTimeout, 2*stallTimeout,
 		[]string{"0s", "200ms"}[r.generation%2], []int{0, 0, 0, 8}[r.generation%4], r.fast.url)
 	for i, e := range r.engines {
 		if i == 0 && r.generation%5 == 4 {

@@ -43,6 +43,7 @@ type Config struct {
 	Limits   Limits            `yaml:"limits"`
 	Timeouts Timeouts          `yaml:"timeouts"`
 	Retries  Retries           `yaml:"retries"`
+	Streams  Streams           `yaml:"streams"`
 	Breaker  Breaker           `yaml:"breaker"`
 	Learning Learning          `yaml:"learning"`
 
@@ -76,6 +77,11 @@ type Log struct {
 
 // Stdout, in the place of a file to write, is standard output.
 const Stdout Path = "-"
+
+// Streams says what becomes of a stream whose engine fails.
+type Streams struct {
+	Resume bool `yaml:"resume"`
+}
 
 // Probes paces the questions to each engine.
 type Probes struct {

@@ -27,6 +27,7 @@ func (c *Config) RouterSettings() router.Settings {
 		HideRouting:     c.Clients.HideRouting,
 		AllowLongOutput: c.Clients.AllowLongOutput,
 		Trace:           c.Log.TraceFile != "",
+		Resume:          c.Streams.Resume,
 		SessionHeader:   c.Clients.SessionHeader,
 		TenantHeader:    c.Clients.TenantHeader,
 		PriorityHeader:  c.Clients.PriorityHeader,

@@ -81,6 +81,8 @@ func (v *validator) picker(c *Config) {
 	v.pickerEndpoints(c)
 	if c.Listen == ListenOff {
 		v.proxyOnly(c)
+	} else if c.Streams.Resume {
+		v.warn("streams.resume", "applies to the proxy alone: the picker can't continue a gateway's streams")
 	}
 }
 
@@ -128,6 +130,7 @@ func (v *validator) proxyOnly(c *Config) {
 		{"tls", c.TLS != nil, "the gateway has the clients' connections, and picker.tls is for its own"},
 		{"kernel_relay", c.KernelRelay, "the gateway relays the responses"},
 		{"retries", v.lines["retries"] > 0 && c.Retries.Attempts != 1, "a picker can't send a request again; use the gateway's retry policy"},
+		{"streams.resume", c.Streams.Resume, "a picker can't continue a stream, because a gateway sends a request only once"},
 		{"timeouts.heartbeat", c.Timeouts.Heartbeat > 0, "a picker adds nothing to a response"},
 	} {
 		if setting.set {

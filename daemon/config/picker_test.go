@@ -29,6 +29,7 @@ func TestPickerRefusesWhatItCannotHonour(t *testing.T) {
 		picker + "discovery: {dns: [{name: a, port: 1, role: decode}]}":        "discovery.dns[0].role: the picker can't split",
 		alone + "kernel_relay: true":                                           "kernel_relay: needs the proxy",
 		alone + "retries: {statuses: [503]}":                                   "retries: needs the proxy",
+		alone + "streams: {resume: true}":                                      "streams.resume: needs the proxy",
 		alone + "timeouts: {heartbeat: 5s}":                                    "timeouts.heartbeat: needs the proxy",
 	} {
 		_, err := loadIn(t, t.TempDir(), text)

@@ -43,6 +43,8 @@ type Options struct {
 type View struct {
 	Endpoints []Endpoint
 	Drained   []string
+	// Moving holds the drained URLs whose streams are to go on elsewhere.
+	Moving []string
 }
 
 // SourceStatus describes one source.
@@ -58,6 +60,8 @@ type SourceStatus struct {
 type answer struct {
 	Endpoints []Endpoint `json:"endpoints,omitempty"`
 	Drained   []string   `json:"drained,omitempty"`
+	// Moving isn't stored, because a process that starts has no streams.
+	Moving []string `json:"-"`
 }
 
 // known is discovery.json: the last answer of each source.
@@ -98,7 +102,7 @@ func (k known) Clone() (clone known) {
 		clone.Sources = make(map[string]answer, len(k.Sources))
 	}
 	for key, a := range k.Sources {
-		clone.Sources[key] = answer{append([]Endpoint(nil), a.Endpoints...), append([]string(nil), a.Drained...)}
+		clone.Sources[key] = answer{Endpoints: append([]Endpoint(nil), a.Endpoints...), Drained: append([]string(nil), a.Drained...)}
 	}
 	return clone
 }
@@ -321,6 +325,7 @@ func (d *Discovery) merge() View {
 			}
 		}
 		view.Drained = append(view.Drained, w.answer.Drained...)
+		view.Moving = append(view.Moving, w.answer.Moving...)
 	}
 	view.Endpoints = slices.SortedFunc(maps.Values(endpoints), byURL)
 	return view

@@ -36,9 +36,16 @@ func (d *Discovery) etcd() *etcdSource {
 func (d *Discovery) Shared() bool { return d.etcd() != nil }
 
 // Drain drains canonical URLs on every balancer. It returns once etcd has stored that and this balancer has applied it.
-func (d *Discovery) Drain(ctx context.Context, urls ...string) error {
+func (d *Discovery) Drain(ctx context.Context, urls ...string) error { return d.drain(ctx, urls, "") }
+
+// DrainAndMove is Drain, and has every balancer move its streams.
+func (d *Discovery) DrainAndMove(ctx context.Context, urls ...string) error {
+	return d.drain(ctx, urls, moveSuffix)
+}
+
+func (d *Discovery) drain(ctx context.Context, urls []string, suffix string) error {
 	return d.etcd().change(ctx, urls, func(key string) clientv3.Op {
-		return clientv3.OpPut(key, time.Now().UTC().Format(time.RFC3339))
+		return clientv3.OpPut(key, time.Now().UTC().Format(time.RFC3339)+suffix)
 	})
 }
 

@@ -30,9 +30,12 @@ import (
 // The keys under PREFIX/v1/.
 const (
 	endpointsDir = "endpoints/" // any name; the value is a line as in a file
-	drainsDir    = "drains/"    // a canonical URL; the value is ignored
+	drainsDir    = "drains/"    // a canonical URL; of the value only moveSuffix counts
 	balancersDir = "balancers/" // a process, under its lease; the value is its progress
 )
+
+// moveSuffix ends the value of a drain that moves streams.
+const moveSuffix = " move"
 
 const (
 	etcdCallTimeout = 3 * time.Second
@@ -63,6 +66,7 @@ type etcdRecords struct {
 	drains    map[string]int64    // the creating revision, by URL
 	balancers map[string]progress // by id
 	skipped   map[string]error    // by key
+	moving    []string            // the URLs of the drains that move streams
 }
 
 func newEtcdSource(config Etcd, opts Options) (*etcdSource, error) {
@@ -244,7 +248,7 @@ func (s *etcdSession) read(ctx context.Context) error {
 			s.opts.Logger.Warn("etcd key ignored", "key", s.root+key, "cause", cause)
 		}
 	}
-	a := answer{Drained: slices.Sorted(maps.Keys(records.drains))}
+	a := answer{Drained: slices.Sorted(maps.Keys(records.drains)), Moving: records.moving}
 	for _, key := range slices.Sorted(maps.Keys(records.endpoints)) {
 		a.Endpoints = append(a.Endpoints, records.endpoints[key])
 	}
@@ -255,7 +259,7 @@ func (s *etcdSession) read(ctx context.Context) error {
 
 // parse skips a bad key instead of failing: keys have many writers, and one must not freeze the fleet.
 func (s *etcdSource) parse(pairs []*mvccpb.KeyValue) *etcdRecords {
-	r := &etcdRecords{map[string]Endpoint{}, map[string]int64{}, map[string]progress{}, map[string]error{}}
+	r := &etcdRecords{map[string]Endpoint{}, map[string]int64{}, map[string]progress{}, map[string]error{}, nil}
 	for _, pair := range pairs {
 		key := strings.TrimPrefix(string(pair.Key), s.root)
 		var err error
@@ -270,6 +274,9 @@ func (s *etcdSource) parse(pairs []*mvccpb.KeyValue) *etcdRecords {
 				err = fmt.Errorf("a drain's key must end in %s", canonical) // or undraining would miss it
 			} else if err == nil {
 				r.drains[url] = pair.CreateRevision
+				if strings.HasSuffix(string(pair.Value), moveSuffix) {
+					r.moving = append(r.moving, url)
+				}
 			}
 		} else if id, ok := strings.CutPrefix(key, balancersDir); ok {
 			var p progress

@@ -61,6 +61,11 @@ func TestEtcdSharesEndpointsAndDrains(t *testing.T) {
 	b.inflight.Store(&map[string]int{})
 	a.await("the drain's end", func() bool { return a.Elsewhere(url) == 0 && a.Unconfirmed(url) == 0 })
 
+	if err := a.DrainAndMove(t.Context(), url); err != nil {
+		t.Fatal(err)
+	}
+	b.await("the move", func() bool { return slices.Equal(b.View().Moving, []string{url}) })
+
 	a.Close()
 	b.awaitFleet("c:1, drained a:1")
 	if err := b.Undrain(t.Context(), url); err != nil || b.fleet() != "c:1" {

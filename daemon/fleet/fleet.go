@@ -48,6 +48,8 @@ type Fleet struct {
 	// staged are being probed, but take no requests until Apply.
 	staged  map[string]*engine
 	drained map[string]bool
+	// evacuating holds the targets whose streams are to move.
+	evacuating []*router.Target
 	// touched holds the ranks whose members may differ from the published ones.
 	touched []*rank
 	// leaving holds the ranks that the next publication removes, and retired those removed with requests still open.
@@ -154,6 +156,24 @@ func (f *Fleet) SetDrained(drained map[string]bool) {
 		}
 	}
 	f.flush(f.opts.Publish)
+}
+
+// SetMoving has the streams of the engines at these URLs go on elsewhere, and those of the others stay.
+func (f *Fleet) SetMoving(urls map[string]bool) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	for _, target := range f.evacuating {
+		target.SetEvacuating(false)
+	}
+	f.evacuating = nil
+	for url := range urls {
+		if e := f.engines[url]; e != nil {
+			for _, r := range e.ranks {
+				r.target.SetEvacuating(true)
+				f.evacuating = append(f.evacuating, r.target)
+			}
+		}
+	}
 }
 
 // URLs lists the engines in order.

@@ -54,24 +54,31 @@ func (s Sources) Remove(url string) (Edit, error) {
 	}
 	return func(stored *state.State) {
 		stored.Endpoints = withoutEndpoint(stored.Endpoints, url)
-		stored.Drained = without(stored.Drained, url)
+		Undrain([]string{url})(stored)
 		if named {
 			stored.Removed = union(stored.Removed, []string{url})
 		}
 	}, nil
 }
 
-// Drain closes endpoints to new requests.
-func (s Sources) Drain(urls []string) (Edit, error) {
+// Drain closes endpoints to new requests. With move, their streams go on elsewhere.
+func (s Sources) Drain(urls []string, move bool) (Edit, error) {
 	if len(s.Stored.Drained) >= maxStored {
 		return nil, ErrFull
 	}
-	return func(stored *state.State) { stored.Drained = union(stored.Drained, urls) }, nil
+	return func(stored *state.State) {
+		stored.Drained, stored.Moving = union(stored.Drained, urls), without(stored.Moving, urls...)
+		if move {
+			stored.Moving = union(stored.Moving, urls)
+		}
+	}, nil
 }
 
 // Undrain undoes Drain.
 func Undrain(urls []string) Edit {
-	return func(stored *state.State) { stored.Drained = without(stored.Drained, urls...) }
+	return func(stored *state.State) {
+		stored.Drained, stored.Moving = without(stored.Drained, urls...), without(stored.Moving, urls...)
+	}
 }
 
 // Match finds the known URLs that an operator means by a URL, a host and port, or a bare host. It sorts them.

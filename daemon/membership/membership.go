@@ -71,6 +71,9 @@ func (s Sources) Drained() map[string]bool {
 	return setOf(s.Stored.Drained, s.Discovered.Drained)
 }
 
+// Moving holds the drained URLs whose streams are to go on elsewhere.
+func (s Sources) Moving() map[string]bool { return setOf(s.Stored.Moving, s.Discovered.Moving) }
+
 // Closed is Drained, for a fleet that is still applied. A terminated pod loses its drain and its place at once,
 // and must not open in the time that it takes to remove it.
 func (s Sources) Closed(applied Wanted) map[string]bool {

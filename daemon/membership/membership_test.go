@@ -100,7 +100,7 @@ func TestEdits(t *testing.T) {
 		return func(s Sources) (Edit, error) { return s.Add(state.Endpoint{URL: url, Pool: pool}) }
 	}
 	remove := func(url string) request { return func(s Sources) (Edit, error) { return s.Remove(url) } }
-	drain := func(urls ...string) request { return func(s Sources) (Edit, error) { return s.Drain(urls) } }
+	drain := func(urls ...string) request { return func(s Sources) (Edit, error) { return s.Drain(urls, false) } }
 	undrain := func(urls ...string) request { return func(Sources) (Edit, error) { return Undrain(urls), nil } }
 	// a is configured, b is discovered, and nothing names c.
 	f := func(stored state.State, ask request, want state.State, wantErr error) {

@@ -34,19 +34,24 @@ type State struct {
 	Drained []string `json:"drained,omitempty"`
 	// Removed hides endpoints that the configuration or a discovery source still names.
 	Removed []string `json:"removed,omitempty"`
+	// Moving holds the drained URLs whose streams are to go on elsewhere.
+	Moving []string `json:"moving,omitempty"`
 }
 
 // Validate refuses a state that no sequence of API calls could have produced.
 func (s State) Validate() error {
 	unnamed := func(e Endpoint) bool { return e.URL == "" }
-	if slices.ContainsFunc(s.Endpoints, unnamed) || slices.Contains(s.Drained, "") || slices.Contains(s.Removed, "") {
+	if slices.ContainsFunc(s.Endpoints, unnamed) || slices.Contains(s.Drained, "") || slices.Contains(s.Removed, "") || slices.Contains(s.Moving, "") {
 		return errors.New("an entry has no URL")
 	}
 	return nil
 }
 
-// Format is 2 once an endpoint has KV events.
+// Format is 2 once an endpoint has KV events, and 3 while a drain moves streams.
 func (s State) Format() int {
+	if len(s.Moving) > 0 {
+		return 3
+	}
 	if slices.ContainsFunc(s.Endpoints, func(e Endpoint) bool { return e.KVEvents.Connect != "" }) {
 		return 2
 	}
@@ -55,7 +60,7 @@ func (s State) Format() int {
 
 // Clone returns a copy that shares nothing.
 func (s State) Clone() State {
-	return State{append([]Endpoint(nil), s.Endpoints...), append([]string(nil), s.Drained...), append([]string(nil), s.Removed...)}
+	return State{append([]Endpoint(nil), s.Endpoints...), append([]string(nil), s.Drained...), append([]string(nil), s.Removed...), append([]string(nil), s.Moving...)}
 }
 
 // Store holds the operators' changes.
@@ -63,5 +68,5 @@ type Store = File[State]
 
 // Open reads state.json from the state directory.
 func Open(opts Options) (*Store, error) {
-	return OpenFile[State]("state.json", 2, opts)
+	return OpenFile[State]("state.json", 3, opts)
 }

@@ -43,7 +43,7 @@ const formatOne = `{"version":1,"data":{"endpoints":[{"url":"http://a:1","pool":
 "drained":["http://b:1"],"removed":["http://c:1"]}}`
 
 func TestFormatOneIsReadAsEditorsSaveIt(t *testing.T) {
-	want := State{[]Endpoint{{URL: "http://a:1", Pool: "p", Role: "decode"}}, []string{"http://b:1"}, []string{"http://c:1"}}
+	want := State{[]Endpoint{{URL: "http://a:1", Pool: "p", Role: "decode"}}, []string{"http://b:1"}, []string{"http://c:1"}, nil}
 	utf16 := "\xff\xfe" + strings.Join(strings.Split(formatOne, ""), "\x00") + "\x00"
 	for _, content := range []string{formatOne, "\ufeff" + strings.ReplaceAll(formatOne, "\n", "\r\n"), utf16} {
 		dir := t.TempDir()
@@ -73,7 +73,7 @@ func TestDamagedFileIsSetAside(t *testing.T) {
 		"zeroed":        strings.Repeat("\x00", 4096),
 		"no version":    `{"data":{}}`,
 		"no data":       `{"version":1,"data":null}`,
-		"other version": `{"version":3,"data":[]}`,
+		"other version": `{"version":4,"data":[]}`,
 		"mangled key":   strings.Replace(formatOne, "drained", "drainfd", 1),
 		"wrong type":    `{"version":1,"data":{"drained":7}}`,
 		"no URL":        `{"version":1,"data":{"endpoints":[{}]}}`,
@@ -122,7 +122,7 @@ func TestDamageWhileRunningLosesNothingAndCopiesAreBounded(t *testing.T) {
 func TestRetiringProcessLeavesItsSuccessorsFormatAlone(t *testing.T) {
 	dir := t.TempDir()
 	s := open(t, dir)
-	const newer = `{"version":3,"data":{}}`
+	const newer = `{"version":4,"data":{}}`
 	write(t, dir, newer)
 	err := drain(s, "a")
 	if got, _ := os.ReadFile(filepath.Join(dir, "state.json")); !errors.Is(err, errOtherVersion) || string(got) != newer {

@@ -36,8 +36,9 @@ type Dialect struct {
 	// ShapesPrompt is set if the fields behind openai.Request.ShapesPrompt give it another prompt than vLLM's.
 	ShapesPrompt bool
 	// NoTokenize is set if it has no route that tokenizes, and no OpenAPI document that would say so.
-	NoTokenize bool
-	Probes     Probes
+	NoTokenize   bool
+	Probes       Probes
+	Continuation Continuation
 	// undocumented holds the paths that it serves but leaves out of its OpenAPI document.
 	undocumented []string
 

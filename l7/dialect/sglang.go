@@ -22,6 +22,7 @@ var sglang = Dialect{
 	FlagsPath:     "/server_info",
 	priorityRoute: sglangTakesPriority,
 	ParseFlags:    parseSGLangFlags,
+	Continuation:  Continuation{By: ByTextWithUsage, CompletionTokens: 16},
 	// Its /health would make it generate.
 	Probes: Probes{HealthPath: "/ready", MetricsFlag: "--enable-metrics"},
 }

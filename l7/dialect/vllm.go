@@ -15,6 +15,7 @@ var vllm = Dialect{
 	ClampsOutput:            true,
 	RefusesLimitOverContext: true,
 	ReadsPriorityHeader:     true,
+	Continuation:            Continuation{By: ByIDs, Reasoning: true, CompletionTokens: 16},
 	Probes:                  Probes{CountsTokens: true},
 }
 

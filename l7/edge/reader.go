@@ -257,6 +257,13 @@ func (c *Conn) HoldCopies(bytes int) *http1.Error {
 	return c.body.countCopies(c.server, &c.copies, bytes)
 }
 
+// KeepCopies is CountCopies for what a stream could do without. It reports false once half of the limit is
+// taken, so that the rest stays free for new requests.
+func (c *Conn) KeepCopies(bytes int) bool {
+	c.CountCopies(bytes)
+	return c.server.buffered.Load() <= int64(c.server.limits.Load().BufferedBytes/2)
+}
+
 // Inflate replaces a gzip body by its content, within the same limits as any other body.
 func (c *Conn) Inflate() *http1.Error {
 	err := c.body.inflate(c.server)

@@ -1,6 +1,7 @@
 package proxy
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 
@@ -80,6 +81,7 @@ func (x *exchange) attempt(ctx context.Context) (failure, *openai.Error) {
 	}
 	x.decode = decode
 	defer x.endAttempt()
+	x.follow(cmp.Or(decode, l).member)
 	x.countCopies(0)
 	if decode != nil {
 		return x.split(ctx, l, decode)
@@ -98,6 +100,9 @@ func (x *exchange) endAttempt() {
 	}
 	if x.decode != nil {
 		x.decode.cancel()
+	}
+	if l := x.delivery.leg; x.record.Resumed > 0 {
+		l.cancel()
 	}
 	x.first.cancel()
 	x.decode, x.stopPrefill = nil, nil
@@ -147,7 +152,7 @@ func (x *exchange) copiedBytes() int {
 // complete sends the request on a reserved leg, and gives the client the response unless another
 // endpoint should be tried.
 func (x *exchange) complete(l *leg, body []byte) failure {
-	l.head = x.appendRequestHead(l.head, l.member, len(body), false)
+	l.head = x.appendRequestHead(l.head, l.member, len(body), x.follower != nil)
 	first, ok := l.open(body, x.plan.Route.Is(openai.WebSocket))
 	switch {
 	case !ok:

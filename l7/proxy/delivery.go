@@ -16,6 +16,9 @@ type delivery struct {
 	leg   *leg
 	loans *stream.Loans
 	flow  stream.Flow
+	// While leg tries to continue the answer, replaced is the leg that had it, and joining follows the new one.
+	replaced *leg
+	joining  *follower
 	// flowing is set from when the stream is ready for a loop until it has returned. The attempt
 	// keeps its legs meanwhile.
 	flowing bool
@@ -33,7 +36,10 @@ func (d *delivery) begin(x *exchange, l *leg, first []byte) failure {
 	}
 	x.fields = x.engineFields(&conn.Response)
 	s.Begin(&conn.Response, x.fields, x.plan.Route, d)
-	step := stream.Relay(s, s.Feed(first), &l.source, d.loans, &d.flow)
+	if x.follower != nil && !s.SetFilter(x.follower) {
+		x.follower = nil
+	}
+	step := d.relay(s.Feed(first))
 	if step != stream.Refused {
 		return d.end(step)
 	}
@@ -65,8 +71,8 @@ func (d *delivery) Continue() edge.Next {
 	return x.run(func() *openai.Error {
 		d.flowing = false
 		defer x.endAttempt()
-		// The stream is committed, so no other attempt can follow.
-		d.end(stream.Relay(&x.stream, d.flow.TakeBack(), &d.leg.source, d.loans, &d.flow))
+		// The stream is committed, so the request can't begin again.
+		d.end(d.relay(d.flow.TakeBack()))
 		return nil
 	})
 }
@@ -85,7 +91,10 @@ func (d *delivery) end(step stream.Step) failure {
 		outcome.End = router.ClientLeft
 	}
 	outcome.Status, outcome.Committed = s.Status(), s.Committed()
-	outcome.SetUsage(&s.Usage)
+	if x.record.Resumed == 0 {
+		// A continuation's usage has been restated, and would teach the scheduler nothing true.
+		outcome.SetUsage(&s.Usage)
+	}
 	// The lease and the connection go back before the last write, so that the client's next request finds them.
 	status, buffer := conn.Response.Status, conn.KeepBuffer()
 	defer buffer.Free()
@@ -108,8 +117,17 @@ func (d *delivery) end(step stream.Step) failure {
 	return failure{}
 }
 
-// Committed implements stream.Observer. With no retry to come, the request's body is let go.
+// Committed implements stream.Observer.
 func (d *delivery) Committed() {
+	if x := d.x; x.follower != nil && x.follower.keeps() {
+		x.plan.Body, x.kept = nil, nil
+	} else {
+		d.letGo()
+	}
+}
+
+// letGo gives up the request's plan and body, once it can't be sent again.
+func (d *delivery) letGo() {
 	d.x.dropPlan()
 	if d.leg.source.Conn.Uploaded() && !d.x.stream.Whole() {
 		d.x.conn.ReleaseBody()
@@ -119,6 +137,10 @@ func (d *delivery) Committed() {
 // FirstToken implements stream.Observer.
 func (d *delivery) FirstToken() {
 	ttft := d.leg.FirstToken()
+	if d.replaced != nil {
+		d.joined()
+		return
+	}
 	if d.x.record.TTFT = ttft; ttft > 0 {
 		d.x.proxy.opts.Recorder.FirstToken(ttft)
 	}

@@ -46,6 +46,8 @@ type visit struct {
 	decode      *leg
 	stopPrefill func()
 	delivery    delivery
+	// follower is nil unless the answer is followed so that another engine could continue it.
+	follower *follower
 	// kept is the last error that was retried.
 	kept   *keptAnswer
 	record record.Record

@@ -2,7 +2,8 @@
 //
 // A request reads top to bottom in exchange.go. The router plans it, and leases an endpoint for each
 // attempt (attempt.go). An attempt holds one leg (leg.go), or two when prefill and decode are split
-// (split.go), and its response goes to the client through package stream (delivery.go).
+// (split.go), and its response goes to the client through package stream (delivery.go). Further legs may
+// continue a stream that has begun (resume.go).
 package proxy
 
 import (
@@ -32,8 +33,9 @@ type Options struct {
 
 // Proxy is an edge.Handler.
 type Proxy struct {
-	opts   Options
-	panics *metrics.Counter
+	opts    Options
+	panics  *metrics.Counter
+	resumes resumeCounters
 
 	// Plans are pooled apart from exchanges, so that a long stream doesn't hold one.
 	exchanges, plans sync.Pool
@@ -44,6 +46,7 @@ func New(opts Options) *Proxy {
 	opts.Logger = cmp.Or(opts.Logger, slog.Default())
 	opts.Metrics = cmp.Or(opts.Metrics, metrics.NewSet())
 	p := &Proxy{opts: opts, panics: opts.Metrics.GetOrCreateCounter("warmpath_panics_total")}
+	p.resumes = newResumeCounters(opts.Metrics)
 	p.exchanges.New = func() any { return new(exchange) }
 	p.plans.New = func() any { return new(router.Plan) }
 	return p

@@ -40,6 +40,9 @@ func (r *Record) line() slog.Record {
 	if r.StreamError != 0 {
 		line.AddAttrs(slog.Int("stream_error", r.StreamError))
 	}
+	if r.Resumed > 0 {
+		line.AddAttrs(slog.Int("resumed", r.Resumed))
+	}
 	if r.CachedTokens >= 0 {
 		line.AddAttrs(slog.Int("cached_tokens", r.CachedTokens))
 	}

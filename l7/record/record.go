@@ -82,6 +82,9 @@ type Record struct {
 	// Error is the code of an error that the balancer made.
 	Error string
 
+	// Resumed is how many times another endpoint took the stream over.
+	Resumed int
+
 	TTFT, Duration time.Duration
 
 	id       [64]byte

@@ -83,6 +83,8 @@ type attempt struct {
 	trial, holdsTrial, wasOut bool
 	// guessed is set if the endpoint was sent a model that it doesn't list, in case it can load it.
 	guessed bool
+	// continues is set if the endpoint goes on with an answer that another began.
+	continues bool
 	// otherSide is set if another model of the request's alias had a Ready endpoint.
 	otherSide bool
 	// checks is the suspicion that an earlier attempt raised, and that this one's result settles.
@@ -108,6 +110,9 @@ func (l *Lease) Splits() bool { return l.splits }
 
 // Outcome is what Finish was given, with what an omission in its usage is known to mean.
 func (l *Lease) Outcome() Outcome { return l.outcome }
+
+// Finished reports whether Finish has been called.
+func (l *Lease) Finished() bool { return l.finished }
 
 // Sending reports that the request is about to go out.
 func (l *Lease) Sending() {
@@ -150,7 +155,7 @@ func (l *Lease) FirstToken() (ttft time.Duration) {
 	if l.span != nil {
 		l.span.FirstToken()
 	}
-	if l.splits {
+	if l.splits || l.continues {
 		return 0
 	}
 	t, ttft := l.member.Target, time.Since(l.received)

@@ -36,7 +36,9 @@ func (p *Plan) chooseModel(owner *member) (choice, *openai.Error) {
 		return c, t.errNotServed(v, c.name)
 	}
 	alias := t.sidesOf(v, c.name, v.alias(c.name))
-	if len(alias) == 1 {
+	if begun := &p.history.continues; begun.begun() {
+		c.name = begun.model
+	} else if len(alias) == 1 {
 		c.name = alias[0].Model
 	} else if len(alias) > 1 {
 		c.sides, c.conversation = alias, p.conversation()

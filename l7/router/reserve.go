@@ -130,7 +130,9 @@ func (p *Plan) gather(role Role) bool {
 		}
 		return kept
 	})
-	if role != RoleBoth {
+	if p.history.continues.begun() {
+		p.keepContinuers()
+	} else if role != RoleBoth {
 		c.require(func(o offer) bool { return o.Role == role && o.Protocol == p.history.protocol }, noPartner)
 	} else if p.choice.model.halves && p.splits() {
 		c.require(starters(c.offers, p.decoded.NeedsOneEngine()), noPartner)
@@ -199,6 +201,7 @@ func (p *Plan) grant(l *Lease, role Role) {
 		followUp: p.Route.Is(openai.NamesResponse) || p.decoded.PreviousResponseID != "",
 		trial:    l.ticket.Trial, holdsTrial: l.ticket.Trial, wasOut: l.ticket.Trial || m.status() != health.Ready,
 		guessed:   m.AnyModel && p.choice.name != "" && !m.lists(p.choice.name),
+		continues: p.history.continues.begun(),
 		otherSide: p.ask.ReadyOnly, refusedBefore: p.history.refused,
 	}
 	if g := p.request.Gateway; g != nil && g.HidesBody {

@@ -22,6 +22,8 @@ type attempts struct {
 	noTrial, lastResort bool
 	// protocol is that of the latest first lease, which a decode endpoint must share.
 	protocol Protocol
+	// continues is set once the attempts go on with an answer that has begun.
+	continues continuation
 }
 
 func (a *attempts) failedAt(t *Target) bool { return len(a.failed) > 0 && slices.Contains(a.failed, t) }

@@ -36,6 +36,7 @@ const (
 	adapterIgnored
 	noAddress
 	outsideSubset
+	cannotContinue
 	reasonCount
 )
 
@@ -54,6 +55,7 @@ var reasonTexts = [reasonCount]struct{ explained, counted string }{
 	adapterIgnored: {"would not apply the adapter", "unable to apply the adapter"},
 	noAddress:      {"has no IP address and port, which a gateway needs", "without an IP address for the gateway"},
 	outsideSubset:  {"is outside the gateway's subset", "outside the gateway's subset"},
+	cannotContinue: {"can't continue the answer", "unable to continue the answer"},
 	shortContext:   {"its context is too short", "with too short a context"},
 }
 

@@ -35,6 +35,8 @@ type Settings struct {
 	IgnoresCaches bool
 	// Trace keeps a sample of each prompt's hashes in its Decision.
 	Trace bool
+	// Resume lets another endpoint continue a stream that has begun.
+	Resume bool
 
 	Aliases map[string]rules.Alias
 	Models  map[string]ModelPolicy

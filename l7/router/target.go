@@ -44,6 +44,8 @@ type Target struct {
 	Address    netip.AddrPort
 	PathPrefix string
 
+	// evacuating is written by SetEvacuating.
+	evacuating atomic.Bool
 	// Leases write the rest.
 	routes          [openai.RouteCount]routeHistory
 	chatReportsHits atomic.Bool

@@ -36,7 +36,7 @@ type Loans struct {
 }
 
 // wants reports whether the kernel may yet take the stream. l may be nil.
-func (l *Loans) wants(s *Stream) bool { return l != nil && !l.refused && s.readable }
+func (l *Loans) wants(s *Stream) bool { return l != nil && !l.refused && s.readable && s.filter == nil }
 
 // lend leaves the stream to the kernel, if it stands where that is possible, until the engine sends
 // something that needs a read, or the read is bound to fail. An error means that the client is lost.

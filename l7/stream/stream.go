@@ -5,7 +5,7 @@
 // that this is an answer and not an error, so that the request can still go elsewhere.
 // Silence (silence.go) decides when an engine has been quiet for too long. The drivers are Relay
 // (relay.go), which waits on a goroutine, Flow (flow.go), which runs on an event loop, and the loans to
-// the kernel (kernel.go).
+// the kernel (kernel.go). With a Filter (filter.go), another engine's response can continue one that has begun.
 package stream
 
 import (
@@ -65,6 +65,8 @@ const (
 	ClientGone
 	// Flowing comes only from Relay, and means that a loop can carry the stream. Start its Flow.
 	Flowing
+	// Paused comes only with a Filter, which has a Fault or is Leaving. Either Splice another response, or Unpause.
+	Paused
 )
 
 // Options pace a Stream.
@@ -84,6 +86,8 @@ type Stream struct {
 	// wrote is set by a write, and makes the next Tick set lastWrite.
 	wrote     bool
 	lastWrite time.Time
+	// staysUntil is the earliest that the stream may pause to move.
+	staysUntil time.Time
 	response
 }
 
@@ -94,6 +98,7 @@ type response struct {
 
 	route    *openai.Route
 	observer Observer
+	filter   Filter // may be nil
 	status   int
 	fields   []byte
 	length   int64
@@ -157,6 +162,12 @@ func (s *Stream) Err() error { return s.err }
 // are until Finish.
 func (s *Stream) Feed(data []byte) Step {
 	out, bad := s.consume(data)
+	if s.filter != nil {
+		if step := s.sift(out, s.body.Done()); bad == nil || step != More {
+			return step
+		}
+		return s.Fail(bad)
+	}
 	if bad == nil {
 		return s.advance(out, s.body.Done())
 	}
@@ -168,7 +179,11 @@ func (s *Stream) Feed(data []byte) Step {
 
 // Fail takes the error that ended the engine's bytes, which is io.EOF for a clean close.
 func (s *Stream) Fail(err error) Step {
-	if errors.Is(err, io.EOF) && s.body.EndsAtClose() {
+	closed := errors.Is(err, io.EOF) && s.body.EndsAtClose()
+	if s.filter != nil && (closed || s.filter.Whole()) {
+		return s.sift(nil, true)
+	}
+	if closed {
 		return s.advance(nil, true)
 	}
 	s.err = err
@@ -182,7 +197,7 @@ func (s *Stream) consume(data []byte) (out []byte, bad *http1.Error) {
 		var content []byte
 		var n int
 		content, n, bad = s.body.Next(data[used:])
-		if len(content) > 0 {
+		if len(content) > 0 && s.filter == nil {
 			s.inspect(content)
 		}
 		if !s.framed && (kept > 0 || n > len(content)) {
@@ -332,6 +347,11 @@ func (s *Stream) Tick(now time.Time) (step Step, next time.Time) {
 	}
 	if !s.committed {
 		step, next = s.tickHold(now)
+	} else if s.filter != nil {
+		if s.leaves(now) {
+			return Paused, time.Time{}
+		}
+		next = now.Add(leavePeriod)
 	}
 	every := s.opts.Heartbeat
 	if step != More || every <= 0 || !s.resumable() {

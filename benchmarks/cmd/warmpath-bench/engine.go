@@ -67,7 +67,7 @@ func runEngine(ctx context.Context, e *env, args []string) error {
 		if err != nil {
 			return err
 		}
-		opts.Tokenize, opts.TokenizeAPI = demo.Tokenize(encoder), demo.TokenizeAPI(encoder)
+		opts.Tokenize, opts.TokenizeAPI, opts.Detokenize = demo.Tokenize(encoder), demo.TokenizeAPI(encoder), encoder.Decode
 	}
 
 	opts.Link = new(engine.Link)

@@ -3,7 +3,8 @@
 The HTTP server, tokenizer manager, data-parallel controller, scheduler, radix cache and metrics run as released.
 
 If the prompt holds text between « and », the answer is the last such text, with ADAPTER and RANK replaced by those
-that the scheduler runs it with. Otherwise the answer counts "1, 2, 3, " until the request's limit.
+that the scheduler runs it with, and less the start of it that the prompt ends with. Otherwise the answer counts
+"1, 2, 3, " until the request's limit.
 With FAIL in the prompt, the scheduler aborts the request after a few tokens, as it does when it runs out of memory.
 """
 
@@ -72,7 +73,9 @@ def script(worker: Any, request: Any) -> list[int]:
         return list(worker.tokenizer.encode("".join(f"{n}, " for n in range(1, 100))))
     adapter = worker.model_runner.lora_manager.lora_refs[request.lora_id].lora_name if request.lora_id else "none"
     answer = quoted[-1].replace("ADAPTER", adapter).replace("RANK", str(get_parallel().dp_rank))
-    return [*worker.tokenizer.encode(answer), worker.tokenizer.eos_token_id]
+    prompt, tokens = list(request.origin_input_ids), [*worker.tokenizer.encode(answer), worker.tokenizer.eos_token_id]
+    given = max(n for n in range(len(tokens)) if prompt[len(prompt) - n :] == tokens[:n])
+    return tokens[given:] + tokens[:given]
 
 
 def keep_stores_on_loopback() -> None:

@@ -1,8 +1,9 @@
 """The echo device's worker, which stands in for the model.
 
-If the prompt holds text between « and », the answer is the last such text. Otherwise the answer
-counts "1, 2, 3, " until the request's limit. An embedding is the prompt's first token ids.
-A step takes ECHO_STEP_SECONDS, and ECHO_TOKEN_SECONDS for each token that it computes.
+If the prompt holds text between « and », the answer is the last such text, less the start of it that the prompt ends
+with. Otherwise the answer counts "1, 2, 3, " until the request's limit.
+An embedding is the prompt's first token ids. A step takes ECHO_STEP_SECONDS, and ECHO_TOKEN_SECONDS for each token
+that it computes.
 
 With vLLM's NIXL connector, the worker stands in for the transfer too. A prefill engine leaves the prompt in
 the folder ECHO_TRANSFERS. A decode engine takes it from there and answers that prompt, whatever its request said,
@@ -47,7 +48,9 @@ class EchoWorker(WorkerBase):  # type: ignore[misc]
         quoted = re.findall("«([^«»]*)»", self.tokenizer.decode(self.received.pop(request, prompt)))
         if not quoted:
             return Script(prompt, self.counting)
-        return Script(prompt, [*self.tokenizer.encode(quoted[-1]).ids, self.model_config.hf_config.eos_token_id])
+        answer = [*self.tokenizer.encode(quoted[-1]).ids, self.model_config.hf_config.eos_token_id]
+        given = max(n for n in range(len(answer)) if list(prompt[len(prompt) - n :]) == answer[:n])
+        return Script(prompt, answer[given:] + answer[:given])
 
     def transfer(self, metadata: Any) -> Any:
         """Does what the connector's scheduler half asks of its worker half."""

@@ -91,6 +91,11 @@ func (c *Client) Drain(ctx context.Context, hostOrURL string) ([]Endpoint, error
 	return c.change(ctx, "/api/endpoints/drain", Target{URL: hostOrURL})
 }
 
+// DrainAndMove is Drain, and has other endpoints continue the streams that they can.
+func (c *Client) DrainAndMove(ctx context.Context, hostOrURL string) ([]Endpoint, error) {
+	return c.change(ctx, "/api/endpoints/drain", Target{URL: hostOrURL, Move: true})
+}
+
 // Undrain undoes Drain.
 func (c *Client) Undrain(ctx context.Context, hostOrURL string) ([]Endpoint, error) {
 	return c.change(ctx, "/api/endpoints/undrain", Target{URL: hostOrURL})

@@ -189,6 +189,8 @@ type Status struct {
 type Target struct {
 	// URL names an endpoint. For drain and undrain it may be a host alone, meaning every endpoint there.
 	URL string `json:"url"`
+	// Move has a drain continue the open streams elsewhere.
+	Move bool `json:"move,omitempty"`
 	// The rest applies when adding.
 	Pool     string          `json:"pool,omitempty"`
 	Role     string          `json:"role,omitempty"`

@@ -13,6 +13,7 @@ var help = map[string]string{
 
 	"requests_total":                "Requests that have ended, by route and status.",
 	"responses_cut_total":           "Responses that failed after a 200, by who ended them.",
+	"streams_resumed_total":         "Streams that went on from another endpoint, and why others could not.",
 	"stream_errors_total":           "Responses whose 200 carried an error to the client.",
 	"refusals_total":                "Errors made by the balancer.",
 	"retries_total":                 "Attempts after a request's first.",

@@ -15,8 +15,9 @@ import (
 )
 
 func runDrain(ctx context.Context, e *env, args []string) error {
-	flags := newFlags("drain HOST-OR-URL [--wait] [--timeout DURATION]")
+	flags := newFlags("drain HOST-OR-URL [--move] [--wait] [--timeout DURATION]")
 	connect := e.adminFlags(flags)
+	move := flags.Bool("move", false, "continue the open streams on other endpoints; needs streams.resume")
 	waiting := waitFlags(flags, "show the remaining streams, and exit 0 once there are none on any balancer")
 	targets, err := e.parse(flags, args, 1)
 	if err != nil {
@@ -25,7 +26,11 @@ func runDrain(ctx context.Context, e *env, args []string) error {
 	if err := waiting.check(); err != nil {
 		return err
 	}
-	client, endpoints, err := changeDrain(ctx, connect, targets, (*api.Client).Drain)
+	drain := (*api.Client).Drain
+	if *move {
+		drain = (*api.Client).DrainAndMove
+	}
+	client, endpoints, err := changeDrain(ctx, connect, targets, drain)
 	if err != nil {
 		return err
 	}
