@@ -54,11 +54,15 @@ func TestAStreamOutlivesItsEngines(t *testing.T) {
 				relay.ErrorLog = log.New(io.Discard, "", 0)
 				var addresses []string
 				for range 3 {
-					server := httptest.NewServer(relay)
+					server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+						// Otherwise the response's head closes the request's body, which the relay may still be reading.
+						_ = http.NewResponseController(w).EnableFullDuplex()
+						relay.ServeHTTP(w, r)
+					}))
 					t.Cleanup(server.Close)
 					addresses = append(addresses, server.URL)
 				}
-				d := front(t, resuming+"timeouts: {idle: 2s}", addresses...)
+				d := front(t, resuming+"timeouts: {idle: 2s}\nlog: {level: debug}", addresses...)
 				for path, body := range map[string]string{
 					daemontest.ChatPath: streamed(say("Tell a story.")).JSON(),
 					"/v1/completions":   `{"model":"demo","prompt":"Once upon a time","max_tokens":8,"stream":true,"stream_options":{"include_usage":true}}`,
