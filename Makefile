@@ -35,10 +35,15 @@ libraries: toolchain
 build: libraries
 	$(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/ $(PROGRAMS)
 
-# RACE=1 adds the race detector, as CI does. It needs every package compiled again, and slows the
-# simulations tenfold.
-test: $(if $(RACE),native,libraries)
-	$(GO) test $(if $(RACE),-race) -timeout 30m $(TESTFLAGS) ./...
+# RACE=1 adds the race detector, as CI does, which needs every package compiled again. The replays go
+# without: in virtual time they have one goroutine, and it would slow them thirtyfold.
+test: libraries
+ifdef RACE
+	$(GO) test $(TESTFLAGS) ./benchmarks/replay
+	$(GO) test -race -timeout 30m $(TESTFLAGS) $$($(GO) list ./... | grep -v /benchmarks/replay)
+else
+	$(GO) test -timeout 30m $(TESTFLAGS) ./...
+endif
 
 lint: lint-go
 

@@ -177,9 +177,14 @@ func TestBreakerOpensThenTriesOneRequestThenCloses(t *testing.T) {
 	})
 	bad.ClearFaults()
 	lift := bad.Inject(engine.Fault{Hang: true})
-	time.Sleep(100 * time.Millisecond)
-	trial := begin(t, d, chatPath, say("trial").JSON())
-	eventually(t, "the trial", func() bool { return bad.Inflight() == 1 })
+	// The cooldown counts the daemon's own ticks, which a busy machine delays. Until it ends, good serves.
+	var trial pending
+	eventually(t, "the trial", func() bool {
+		served := good.Count()
+		trial = begin(t, d, chatPath, say("trial").JSON())
+		eventually(t, "an engine to have the request", func() bool { return bad.Inflight() == 1 || good.Count() > served })
+		return bad.Inflight() == 1
+	})
 	for range 10 {
 		wantFrom(t, d.Chat(say("while the trial runs")), good)
 	}
