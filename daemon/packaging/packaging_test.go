@@ -51,7 +51,9 @@ func TestShippedConfigurationAndItsExamplesAreValid(t *testing.T) {
 	shipped, _ := os.ReadFile(config)
 	edited := regexp.MustCompile(`(?m)^#([a-z]|  [ a-z-]*(:|- ))`).ReplaceAllString(string(shipped), "$1")
 	edited = strings.NewReplacer("/etc/warmpath", prefix, "/srv/models/my-model", prefix, "/var/log/warmpath", prefix).Replace(edited)
-	for path, content := range map[string]string{config: edited, prefix + "/admin-token": "a-token-of-some-length", prefix + "/engine-key": "key"} {
+	for path, content := range map[string]string{
+		config: edited, prefix + "/admin-token": "a-token-of-some-length", prefix + "/peers-token": "another-token-of-some-length", prefix + "/engine-key": "key",
+	} {
 		if err := os.WriteFile(path, []byte(content), 0o600); err != nil {
 			t.Fatal(err)
 		}

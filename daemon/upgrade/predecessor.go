@@ -123,7 +123,7 @@ func (p *Process) handOver(s *successor, files map[string][]*os.File) error {
 		case f.kind == kindWant:
 			frames = []frame{p.inflight()}
 			for _, part := range p.service.Parts {
-				frames = append(frames, part.export())
+				frames = part.appendTo(frames)
 			}
 			sendErr = cmp.Or(sendErr, send(conn, frames))
 		}
@@ -152,6 +152,10 @@ func (p *Process) commit(s *successor, pid int) error {
 	return nil
 }
 
-func (part Part) export() frame {
-	return frame{kind: kindPart, name: part.Name, version: part.Version, data: part.Export()}
+func (part Part) appendTo(frames []frame) []frame {
+	data := part.Export()
+	if data == nil {
+		return frames
+	}
+	return append(frames, frame{kind: kindPart, name: part.Name, version: part.Version, data: data})
 }

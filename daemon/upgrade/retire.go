@@ -144,7 +144,7 @@ func (p *Process) report(s *successor, stop <-chan struct{}) {
 		for _, part := range p.service.Parts {
 			live := part.Resend > 0 && (part.ResendFor == 0 || time.Since(committed) < part.ResendFor)
 			if live && (last || time.Since(exported[part.Name]) >= part.Resend) {
-				frames, exported[part.Name] = append(frames, part.export()), time.Now()
+				frames, exported[part.Name] = part.appendTo(frames), time.Now()
 			}
 		}
 		// A claim goes even when it is unchanged, as a sign of life.

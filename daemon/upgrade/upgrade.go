@@ -40,7 +40,8 @@ type Part struct {
 	Name string
 	// Version is that of Export's format. A successor skips a part of another version.
 	Version uint32
-	Export  func() []byte
+	// Export returns nil if there is nothing to hand over, so that an older successor has nothing to warn of.
+	Export func() []byte
 	// Import merges. It is called again for each resend, while the successor serves.
 	Import func([]byte) error
 	// Resend, if not zero, is how often the retiring process sends the part again if it changed.

@@ -80,6 +80,9 @@ const ExportVersion = 1
 // Export serialises what the tenants have used, for a successor process.
 func (l *Ledger) Export() []byte {
 	used, _ := l.UsedSince(0)
+	if len(used) == 0 {
+		return nil
+	}
 	data, _ := json.Marshal(used) // every number is finite
 	return data
 }

@@ -189,6 +189,9 @@ func (r *Router) ExportMakers() []byte {
 		ids[tenant] = slices.AppendSeq(slices.Collect(maps.Keys(t.older)), maps.Keys(t.recent))
 	}
 	m.mu.Unlock()
+	if len(ids) == 0 {
+		return nil
+	}
 	// An export that hasn't changed isn't sent again.
 	for _, list := range ids {
 		slices.Sort(list)
