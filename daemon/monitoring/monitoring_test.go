@@ -190,17 +190,16 @@ func TestQueriesAgainstVictoriaMetrics(t *testing.T) {
 
 	// Faults make their alerts fire.
 	engines[0].Inject(engine.Fault{AfterTokens: 1, Cut: true, Count: 4})
-	engines[2].Inject(engine.Fault{Status: http.StatusInternalServerError})
 	os.Remove(list)
 	b.WriteConfig("polcy: prefix")
 	b.Signal(syscall.SIGHUP)
 	polltest.Eventually(t, "the refusal", func() bool { return b.Status().ReloadError != "" })
 	b.Signal(syscall.SIGUSR2)
-	db.await(t, true, rules["WarmpathStreamsFail"], rules["WarmpathErrors"], rules["WarmpathDiscoveryFailing"], rules["WarmpathReloadRefused"], rules["WarmpathUpgradeFailed"])
+	db.await(t, true, rules["WarmpathStreamsFail"], rules["WarmpathDiscoveryFailing"], rules["WarmpathReloadRefused"], rules["WarmpathUpgradeFailed"])
 	b.Run("drain", engines[0].URL)
 	engines[1].Close()
 	engines[2].Close()
-	db.await(t, true, rules["WarmpathDrainForgotten"], rules["WarmpathEndpointDown"], rules["WarmpathNotReady"], rules["WarmpathModelHasNoEngine"])
+	db.await(t, true, rules["WarmpathDrainForgotten"], rules["WarmpathEndpointDown"], rules["WarmpathNotReady"], rules["WarmpathModelHasNoEngine"], rules["WarmpathErrors"])
 
 	if _, err := b.Admin.Remove(t.Context(), engines[1].URL); err != nil {
 		t.Fatal(err)
