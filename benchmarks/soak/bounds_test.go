@@ -76,7 +76,8 @@ func TestMemoryIsReturnedAfterATokenizerBacklog(test *testing.T) {
 	if err := demo.Write(dir); err != nil {
 		t.Fatal(err)
 	}
-	d := withHandler(t, fmt.Sprintf("models: {demo: {tokenizer: %s}}\ntokenizer: {budget: 1ms, cache_bytes: 1MiB}", dir), answerAtOnce)
+	// The fast encoder would keep up, and leave no backlog.
+	d := withHandler(t, fmt.Sprintf("models: {demo: {tokenizer: %s}}\ntokenizer: {budget: 1ms, cache_bytes: 1MiB, accelerate: false}", dir), answerAtOnce)
 	daemontest.Eventually(t, "the tokenizer", func() bool { return d.Metric("warmpath_tokenizers_unavailable") == 0 })
 	c, before := newClient(d.Addr, "backlog", rand.New(rand.NewPCG(1, 1))), outsideHeap(d.PID())
 	for range 80 {
