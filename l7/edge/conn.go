@@ -286,12 +286,9 @@ func (c *Conn) expire(now time.Time) {
 	}
 }
 
-// abort closes the connection whatever it is doing, and reports whether that cut a request.
-func (c *Conn) abort() bool {
+// busy reports whether closing the connection would cut a request of its own.
+func (c *Conn) busy() bool {
 	c.mu.Lock()
-	busy := c.phase > idle && c.phase <= serving && c.session == nil
-	c.mu.Unlock()
-	c.cancel()
-	c.link.close(busy)
-	return busy
+	defer c.mu.Unlock()
+	return c.phase > idle && c.phase <= serving && c.session == nil
 }

@@ -208,10 +208,8 @@ func (s *Server) Shutdown(ctx context.Context, idleGrace time.Duration) error {
 	last, period := time.Now(), time.Duration(0)
 	for conns := s.list(); len(conns) > 0; conns = s.list() {
 		last = sweep(conns, last, period)
-		for _, c := range conns {
-			if ctx.Err() != nil && c.abort() {
-				cut[c] = true
-			}
+		if ctx.Err() != nil {
+			abort(conns, cut)
 		}
 		period = 10*time.Millisecond + time.Duration(len(conns))*50*time.Microsecond
 		time.Sleep(period)
@@ -226,6 +224,21 @@ func (s *Server) Shutdown(ctx context.Context, idleGrace time.Duration) error {
 		return fmt.Errorf("cut %d unfinished requests: %w", len(cut), ctx.Err())
 	}
 	return nil
+}
+
+// abort closes connections whatever they are doing, and adds those with a request to cut. All are
+// looked at before any is closed, because a Session takes its requests with it.
+func abort(conns []*Conn, cut map[*Conn]bool) {
+	for _, c := range conns {
+		if c.busy() {
+			cut[c] = true
+		}
+	}
+	for _, c := range conns {
+		reset := c.busy()
+		c.cancel()
+		c.link.close(reset)
+	}
 }
 
 func (s *Server) list() []*Conn {

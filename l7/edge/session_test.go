@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"strings"
 	"sync/atomic"
 	"testing"
 
@@ -40,5 +41,34 @@ func TestSessionSettlesOnceHoweverManyRequestsItBrings(t *testing.T) {
 	polltest.Eventually(t, "the connection to end", func() bool { return server.Connections() == 0 })
 	if open, settled := steering.open.Load(), steering.settled.Load(); open != 0 || settled != 1 {
 		t.Errorf("steering counts %d open connections, and %d that settled", open, settled)
+	}
+}
+
+func TestShutdownCountsEachRequestOfTheSessionsThatItCuts(t *testing.T) {
+	const sessions, requests = 8, 4
+	listener, err := net.Listen("tcp", "127.0.0.1:0")
+	if err != nil {
+		t.Fatal(err)
+	}
+	handler := new(echo)
+	server, err := Start(Options{Handler: handler, Listeners: []net.Listener{listener}, HTTP2: func(s *Session) {
+		for range requests {
+			sub := s.Open()
+			defer sub.Close()
+			sub.Feed([]byte("GET /wait HTTP/1.1\r\nHost: a\r\n\r\n"))
+		}
+		<-s.Done()
+	}})
+	if err != nil {
+		t.Fatal(err)
+	}
+	for range sessions {
+		(&fixture{t: t, addr: listener.Addr().String()}).dial(prefaceHead)
+	}
+	polltest.Eventually(t, "the requests", func() bool { return handler.waiting.Load() == sessions*requests })
+	overdue, expire := context.WithCancel(t.Context())
+	expire()
+	if err := server.Shutdown(overdue, 0); err == nil || !strings.HasPrefix(err.Error(), "cut 32 unfinished") {
+		t.Errorf("got %v", err)
 	}
 }
