@@ -11,7 +11,6 @@ import (
 	"os"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/VictoriaMetrics/metrics"
@@ -23,6 +22,7 @@ import (
 	"warmpath/daemon/peers"
 	"warmpath/daemon/peers/election"
 	"warmpath/daemon/peers/transport"
+	"warmpath/l7/label"
 	"warmpath/l7/router"
 	"warmpath/scheduler"
 )
@@ -201,13 +201,6 @@ func (p *peering) status() *api.Peers {
 	return status
 }
 
-var labelEscapes = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
-
-// quoteLabel is for an engine's or a peer's text. Go's own quoting has escapes that Prometheus lacks.
-func quoteLabel(value string) string {
-	return `"` + labelEscapes.Replace(strings.ToValidUTF8(value, "?")) + `"`
-}
-
 func (p *peering) writeMetrics(w io.Writer) {
 	s := p.node.Status()
 	metrics.WriteCounterUint64(w, `warmpath_peer_placements_total{by="leader"}`, s.ByLeader)
@@ -217,12 +210,12 @@ func (p *peering) writeMetrics(w io.Writer) {
 	}
 	for _, e := range s.Elections {
 		if e.Leader.ID != "" {
-			name := `warmpath_peer_leader{model=` + quoteLabel(e.Name) + `,leader=` + quoteLabel(e.Leader.Address) + `}`
+			name := "warmpath_peer_leader{" + label.Pair("model", e.Name) + "," + label.Pair("leader", e.Leader.Address) + "}"
 			metrics.WriteGaugeFloat64(w, name, fleet.Flag(e.WithoutLeader == ""))
 		}
 	}
 	for _, e := range s.Elections {
-		metrics.WriteGaugeFloat64(w, `warmpath_peer_leading{model=`+quoteLabel(e.Name)+`}`, fleet.Flag(e.Leader == s.Self))
+		metrics.WriteGaugeFloat64(w, "warmpath_peer_leading{"+label.Pair("model", e.Name)+"}", fleet.Flag(e.Leader == s.Self))
 	}
 	metrics.WriteCounterUint64(w, "warmpath_peer_limits_by_share_total", s.JudgedByShare)
 	metrics.WriteGaugeUint64(w, "warmpath_peer_followers", uint64(s.Followers))

@@ -12,6 +12,7 @@ import (
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/fleet/probe"
 	"warmpath/guards/health"
+	"warmpath/l7/label"
 	"warmpath/scheduler"
 )
 
@@ -121,12 +122,11 @@ func (f *Fleet) Endpoints(urls []string) []api.Endpoint {
 // WriteMetrics writes each endpoint's series. None is registered anywhere, so they go with their endpoint.
 func (f *Fleet) WriteMetrics(w io.Writer) {
 	readings := f.read(f.URLs())
-	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	// The lines of one metric must stand together. A value below 0 stands for no series.
 	write := func(name string, value func(r *reading) float64) {
 		for i := range readings {
 			if v := value(&readings[i]); v >= 0 {
-				metrics.WriteGaugeFloat64(w, fmt.Sprintf(`warmpath_endpoint_%s{endpoint="%s"}`, name, escape.Replace(readings[i].ID)), v)
+				metrics.WriteGaugeFloat64(w, fmt.Sprintf("warmpath_endpoint_%s{%s}", name, label.Pair("endpoint", readings[i].ID)), v)
 			}
 		}
 	}

@@ -6,10 +6,10 @@ import (
 	"maps"
 	"slices"
 	"sort"
-	"strings"
 	"sync"
 
 	"warmpath/guards/quota"
+	"warmpath/l7/label"
 )
 
 const (
@@ -21,7 +21,6 @@ const (
 var (
 	ttftBounds = [...]float64{0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60}
 	limitNames = [...]string{quota.OpenRequests: "max_requests", quota.RequestsPerMinute: "requests_per_minute", quota.TokensPerMinute: "tokens_per_minute"}
-	escapes    = strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 )
 
 // tenantMetrics count by the tenant of a request's key, and by the model that an engine lists. So their
@@ -92,19 +91,15 @@ func copies[K comparable, V any](table map[K]*V) map[K]V {
 	return values
 }
 
-func label(name, value string) string {
-	return name + `="` + escapes.Replace(strings.ToValidUTF8(value, "?")) + `"`
-}
-
 func (m *tenantMetrics) write(w io.Writer) {
 	m.mu.Lock()
 	requests, tokens := copies(m.requests), copies(m.tokens)
 	m.mu.Unlock()
 	for _, tenant := range slices.Sorted(maps.Keys(requests)) {
-		requests[tenant].write(w, label("tenant", tenant))
+		requests[tenant].write(w, label.Pair("tenant", tenant))
 	}
 	for key, totals := range tokens {
-		labels := label("tenant", key.tenant) + "," + label("model", key.model)
+		labels := label.Pair("tenant", key.tenant) + "," + label.Pair("model", key.model)
 		for kind, name := range kindNames {
 			fmt.Fprintf(w, "warmpath_tenant_tokens_total{%s,kind=%q} %d\n", labels, name, totals.all[kind])
 			fmt.Fprintf(w, "warmpath_tenant_estimated_tokens_total{%s,kind=%q} %d\n", labels, name, totals.estimated[kind])

@@ -11,6 +11,7 @@ import (
 	"github.com/VictoriaMetrics/metrics"
 
 	"warmpath/guards/health"
+	"warmpath/l7/label"
 )
 
 // A modelLoad measures the requests of one base model, or of one that the settings name.
@@ -25,8 +26,7 @@ type modelLoad struct {
 }
 
 func newModelLoad(model string) *modelLoad {
-	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
-	l := &modelLoad{label: `{model="` + escape.Replace(model) + `"}`, set: metrics.NewSet()}
+	l := &modelLoad{label: "{" + label.Pair("model", model) + "}", set: metrics.NewSet()}
 	// The library would refuse some names that engines give, so write adds the label.
 	l.ttft = l.set.NewPrometheusHistogramExt(`warmpath_model_ttft_seconds{model=""}`,
 		[]float64{0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300})
