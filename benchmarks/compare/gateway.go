@@ -230,27 +230,15 @@ func (r gatewayRun) replayAll(ctx context.Context, peers []string) (*Replay, err
 }
 
 func (r gatewayRun) replayOne(ctx context.Context, result *ReplayResult) error {
-	fleet, err := replay.StartFleet(replay.Fleet{}, r.ReplaySpeedup, "")
+	s, stop, err := r.replaySite(false)
 	if err != nil {
 		return err
 	}
-	s := site{speedup: r.ReplaySpeedup}
-	for _, server := range fleet {
-		defer server.Close()
-		s.endpoints = append(s.endpoints, server.Addr)
-	}
+	defer stop()
 	g, err := r.startGateway(ctx, result.Peer, s)
 	if err != nil {
 		return err
 	}
 	defer g.stop()
-	// A picker answers as soon as it knows one engine. This leaves it time to hear from the others.
-	if err := sleep(ctx, time.Second)(); err != nil {
-		return err
-	}
-	result.Busy, err = r.busyShare(func() (err error) {
-		result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: g.envoy.URL, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
-		return err
-	})
-	return err
+	return r.play(ctx, g.envoy.URL, result)
 }

@@ -58,33 +58,51 @@ func (r *run) replayTrace(ctx context.Context, c *Case) error {
 	return nil
 }
 
-func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
-	fleet, err := replay.StartFleet(replay.Fleet{Publishes: result.Peer == kvAware}, r.ReplaySpeedup, "")
+// replaySite starts the fleet for one replay. stop closes it.
+func (r *run) replaySite(publishes bool) (s site, stop func(), err error) {
+	fleet, err := replay.StartFleet(replay.Fleet{Publishes: publishes}, r.ReplaySpeedup, "")
 	if err != nil {
-		return err
+		return s, nil, err
 	}
-	s := site{speedup: r.ReplaySpeedup}
+	s.speedup = r.ReplaySpeedup
 	for _, server := range fleet {
-		defer server.Close()
 		s.endpoints = append(s.endpoints, server.Addr)
 		if p := server.Publisher(0); p != nil {
 			s.publishers = append(s.publishers, p.Options)
 		}
 	}
-	p, err := r.start(ctx, result.Peer, s)
-	if err != nil {
-		return err
-	}
-	defer p.stop()
+	return s, func() {
+		for _, server := range fleet {
+			server.Close()
+		}
+	}, nil
+}
+
+// play sends the trace to a router that has just started.
+func (r *run) play(ctx context.Context, url string, result *ReplayResult) (err error) {
 	// A router serves as soon as it knows one engine. This leaves it time to find the others.
 	if err := sleep(ctx, time.Second)(); err != nil {
 		return err
 	}
 	result.Busy, err = r.busyShare(func() (err error) {
-		result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: "http://" + p.addr(), Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
+		result.Result, err = replay.OverSockets(ctx, r.Trace, replay.SocketRun{URL: url, Form: result.Form, Pace: r.ReplayPace, Speedup: r.ReplaySpeedup})
 		return err
 	})
-	if err != nil || result.Peer != kvAware {
+	return err
+}
+
+func (r *run) replayThrough(ctx context.Context, result *ReplayResult) error {
+	s, stop, err := r.replaySite(result.Peer == kvAware)
+	if err != nil {
+		return err
+	}
+	defer stop()
+	p, err := r.start(ctx, result.Peer, s)
+	if err != nil {
+		return err
+	}
+	defer p.stop()
+	if err := r.play(ctx, "http://"+p.addr(), result); err != nil || result.Peer != kvAware {
 		return err
 	}
 	// With an empty index it would balance by load alone, and say nothing.
