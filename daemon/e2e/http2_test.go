@@ -113,8 +113,12 @@ func TestHTTP2IsServedAsHTTP1Is(t *testing.T) {
 		wantRefusal(t, d.Post(chatPath, "{"), http.StatusBadRequest)
 		wantRefusal(t, d.Do(http.MethodGet, d.URL+"/v1/realtime", ""), http.StatusBadRequest, "WebSocket")
 		wantStatus(t, d.Do(http.MethodHead, d.URL+"/nowhere", ""), http.StatusNotFound)
-		if d.Metric("warmpath_connections_total") != 1 || d.Metric("warmpath_http2_connections") != 1 || d.Metric("warmpath_http2_requests_total") != 13 {
-			t.Errorf("want 13 requests on one connection:\n%s", d.Get("/metrics").Body)
+		star, err := http.NewRequestWithContext(t.Context(), http.MethodOptions, d.URL, nil)
+		must(t, err)
+		star.URL.Opaque = "*"
+		wantRefusal(t, daemontest.Read(d.Client.Do(star)), http.StatusBadRequest, "slash") //nolint:bodyclose // Read closes it.
+		if d.Metric("warmpath_connections_total") != 1 || d.Metric("warmpath_http2_connections") != 1 || d.Metric("warmpath_http2_requests_total") != 14 {
+			t.Errorf("want 14 requests on one connection:\n%s", d.Get("/metrics").Body)
 		}
 		eventually(t, "the requests to be let go", func() bool {
 			return d.Metric("warmpath_connections") == 1 && d.Metric("warmpath_buffered_request_bytes") == 0

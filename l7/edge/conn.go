@@ -181,7 +181,8 @@ func (c *Conn) answer(rest Continuation) Next {
 // next ends a request, and reports whether another is ready to be served.
 func (c *Conn) next(keepAlive bool) bool {
 	if !keepAlive {
-		c.link.closeWrite()
+		// This comes last, so that a Substream has given up its place before its client sees the end.
+		defer c.link.closeWrite()
 	}
 	c.mu.Lock()
 	defer c.mu.Unlock()

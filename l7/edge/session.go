@@ -33,13 +33,12 @@ type Session struct {
 	streams int
 	// used is set by the first request, and claimed by the first of a tenant.
 	used, claimed, retiring bool
-	idleSince               time.Time
 }
 
 // beginSession follows the preface. The caller holds mu.
 func (c *Conn) beginSession() {
 	c.enter(serving)
-	s := &Session{conn: c, arrived: make(chan struct{}, 1), retired: make(chan struct{}), idleSince: c.since}
+	s := &Session{conn: c, arrived: make(chan struct{}, 1), retired: make(chan struct{})}
 	s.ctx, s.endCtx = context.WithCancel(c.ctx)
 	s.input.WriteString(prefaceHead)
 	c.session = s
@@ -124,6 +123,8 @@ func (s *Session) Open() *Substream {
 	sub := &Substream{conn: c, session: s, written: make(chan struct{}, 1), sent: make(chan struct{}, 1)}
 	// Steering holds a place for each accepted socket until that settles, and this one has none.
 	c.link, c.preamble, c.settled = sub, nil, true
+	// Its request has begun, so a stop must not take it for an idle connection.
+	c.phase = readingHead
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -153,7 +154,7 @@ func (s *Session) release(c *Conn) {
 	defer parent.mu.Unlock()
 	s.streams--
 	if s.streams == 0 {
-		s.idleSince = time.Now()
+		s.restartIdle(time.Now())
 		parent.server.busySessions.Add(-1)
 	}
 	// Between requests a connection belongs to a tenant, as one of HTTP/1 does.
@@ -169,8 +170,9 @@ func (s *Session) release(c *Conn) {
 // expire is the session's part of Conn.expire. The caller holds conn.mu.
 func (s *Session) expire(now time.Time, limits *Limits) {
 	var idle time.Duration
-	if s.streams == 0 {
-		idle = now.Sub(s.idleSince)
+	// The end of the last response may still be waiting for a slow client.
+	if s.streams == 0 && !s.conn.blocked {
+		idle = now.Sub(s.conn.since)
 	}
 	switch {
 	case s.retiring && idle > lingerTime:
@@ -183,8 +185,16 @@ func (s *Session) expire(now time.Time, limits *Limits) {
 // retire lets the open requests finish, and those that cross the news. The caller holds conn.mu.
 func (s *Session) retire(now time.Time) {
 	if !s.retiring {
-		s.retiring, s.idleSince = true, now
+		s.retiring = true
+		s.restartIdle(now)
 		close(s.retired)
+	}
+}
+
+// restartIdle leaves the clock to a write that waits, whose end restarts it. The caller holds conn.mu.
+func (s *Session) restartIdle(now time.Time) {
+	if !s.conn.blocked {
+		s.conn.since = now
 	}
 }
 

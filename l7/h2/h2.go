@@ -65,6 +65,8 @@ func (s *Server) Serve(session *edge.Session) {
 		// With room to spare, it is the edge that refuses a long head, and in the API's envelope.
 		MaxHeaderBytes: 2 * http1.MaxHeadBytes,
 		ErrorLog:       s.errorLog,
+		// The library would answer "OPTIONS *" itself, outside the limits and the log.
+		DisableGeneralOptionsHandler: true,
 	}
 	server.Protocols.SetUnencryptedHTTP2(true)
 	client := &conn{socket: session, peer: session.Peer()}
