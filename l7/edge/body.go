@@ -44,11 +44,11 @@ func (b *Body) Append(p []byte) *http1.Error {
 func (b *Body) Inflate() *http1.Error { return b.buffer.inflate(b.server) }
 
 // CountCopies is Conn.CountCopies.
-func (b *Body) CountCopies(bytes int) { _ = b.HoldCopies(bytes) }
+func (b *Body) CountCopies(bytes int) { b.buffer.countCopies(b.server, &b.copies, bytes) }
 
 // HoldCopies is Conn.HoldCopies.
 func (b *Body) HoldCopies(bytes int) *http1.Error {
-	return b.buffer.countCopies(b.server, &b.copies, bytes)
+	return b.buffer.holdCopies(b.server, &b.copies, bytes)
 }
 
 // Free lets the body go. Nothing may point into it afterwards.

@@ -249,12 +249,12 @@ func (c *Conn) clearRequest() {
 
 // CountCopies says how many bytes the handler holds in edited copies of the body. They count against
 // Limits.BufferedBytes for as long as the body does, which keeps out later requests but never this one.
-func (c *Conn) CountCopies(bytes int) { _ = c.HoldCopies(bytes) }
+func (c *Conn) CountCopies(bytes int) { c.body.countCopies(c.server, &c.copies, bytes) }
 
 // HoldCopies is CountCopies for a request that can still be refused, as it should be if the copies take
 // its tenant past its share.
 func (c *Conn) HoldCopies(bytes int) *http1.Error {
-	return c.body.countCopies(c.server, &c.copies, bytes)
+	return c.body.holdCopies(c.server, &c.copies, bytes)
 }
 
 // KeepCopies is CountCopies for what a stream could do without. It reports false once half of the limit is

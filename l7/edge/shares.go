@@ -136,18 +136,26 @@ func withinShare(own int, held, total int64, limits *Limits) bool {
 	return held <= int64(own) || quota.WithinShare(held, total, int64(limits.BufferedBytes))
 }
 
-// countCopies moves a count of the bytes in edited copies of a body, and returns an error if they take
-// its tenant past its share. They are counted either way.
-func (b *buffer) countCopies(s *Server, copies *int, bytes int) *http1.Error {
+// countCopies moves a count of the bytes in edited copies of a body.
+func (b *buffer) countCopies(s *Server, copies *int, bytes int) (withinItsShare bool) {
 	more := bytes - *copies
 	if more == 0 {
-		return nil
+		return true
 	}
 	*copies = bytes
-	if held, total := s.hold(b.holder, more); more > 0 && !withinShare(b.charged+bytes, held, total, s.limits.Load()) {
-		return s.errShare()
+	held, total := s.hold(b.holder, more)
+	return more < 0 || withinShare(b.charged+bytes, held, total, s.limits.Load())
+}
+
+// holdCopies is countCopies, unless the copies would take the body's tenant past its share. Those that are
+// refused don't count, or a client that is slow to read its refusals could keep out the other tenants.
+func (b *buffer) holdCopies(s *Server, copies *int, bytes int) *http1.Error {
+	before := *copies
+	if b.countCopies(s, copies, bytes) {
+		return nil
 	}
-	return nil
+	b.countCopies(s, copies, before)
+	return s.errShare()
 }
 
 func (s *Server) errShare() *http1.Error {
