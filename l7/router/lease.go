@@ -177,7 +177,8 @@ func (l *Lease) Progress() {
 // Created reports the id of the stored response or the job that the endpoint now holds.
 func (l *Lease) Created(id string) {
 	l.router.owners.record(id, l.member.Target)
-	if l.tenant.isolated() != nil {
+	// A signed id says whose it is, and would only push the tenant's jobs out of the table.
+	if i := l.tenant.isolated(); i != nil && !i.signed(id) {
 		l.router.makers.record(l.tenant.name, id)
 	}
 }

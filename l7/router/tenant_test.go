@@ -9,6 +9,7 @@ import (
 	"warmpath/guards/quota"
 	"warmpath/l7/dialect"
 	"warmpath/l7/http1"
+	"warmpath/l7/openai"
 	"warmpath/scheduler/rules"
 )
 
@@ -151,6 +152,25 @@ func TestOneTenantCannotTakeAllPlacesToWaitForAnEngine(t *testing.T) {
 		}
 		if most := maxWaitingForEngine*2/3 + 1; patient > most || patient < most-maxWaitingForEngine/10 {
 			f.t.Errorf("%d requests waited, want up to %d", patient, most)
+		}
+	})
+}
+
+func TestResponsesPushNoJobOutOfItsTenantsTable(t *testing.T) {
+	run(t, "", keyed(Settings{}, Tenant{Isolate: true}), alike(1), func(f *fixture) {
+		v := f.view.Load()
+		maker, other := Access{view: v, tenant: v.tenants["team"], Route: openai.ExtraRoute()}, Access{view: v, tenant: v.tenants["other"], Route: openai.ExtraRoute()}
+		l := Lease{attempt: attempt{router: f.Router, member: v.members[0], tenant: maker.tenant}}
+		l.Created("video_1")
+		var response string
+		for range 2 * idsPerGeneration {
+			response = maker.tenant.isolation.newID()
+			l.Created(response)
+		}
+		for _, id := range []string{"video_1", response} {
+			if !f.mayName(&maker, id) || f.mayName(&other, id) {
+				f.t.Errorf("%s is not its maker's alone", id)
+			}
 		}
 	})
 }
