@@ -86,7 +86,14 @@ func TestFloodOfBytesLeavesRoomForOthers(t *testing.T) {
 			for range 40 {
 				flood = append(flood, dial(t, d).send(c.request))
 			}
-			eventually(t, "the flood to fill its share", func() bool { return held() > 2<<20 && held() <= 8<<20/3 })
+			eventually(t, "the flood to fill its share", func() bool {
+				bytes := held()
+				// Bodies that arrive together can crowd each other out before they have all grown, so the flood goes on.
+				if bytes <= 2<<20 {
+					flood = append(flood, dial(t, d).send(c.request))
+				}
+				return bytes > 2<<20 && bytes <= 8<<20/3
+			})
 			wantOthersServed(t, d)
 			for _, w := range flood {
 				w.Close()
