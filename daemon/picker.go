@@ -77,10 +77,9 @@ func (d *Daemon) stopPicker(overdue context.Context, delay time.Duration) {
 		return
 	}
 	var err error
-	select {
-	case <-d.replaced:
+	if d.isReplaced() {
 		err = d.picker.server.HandOver(overdue)
-	default:
+	} else {
 		err = d.picker.server.Stop(overdue, max(delay, d.opts.IdleGrace))
 	}
 	if err != nil {

@@ -78,3 +78,17 @@ func TestPickerIsUpgradedUnderLoad(t *testing.T) {
 		wantFrom(t, d.Chat(unique(n)), engines[n%3])
 	}
 }
+
+func TestPickerAnswersALoadBalancersHealthCheck(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	d := frontTeams(t, "listen: off\n"+picking, e.URL)
+	behindGateway(t, d, false)
+	wantStatus(t, d.Do(http.MethodGet, d.URL+"/health", ""), http.StatusOK)
+	_, err := d.Admin.Drain(t.Context(), e.URL)
+	must(t, err)
+	wantStatus(t, d.Do(http.MethodGet, d.URL+"/health", ""), http.StatusServiceUnavailable)
+	if wantUntouched(t, e); d.Metric("warmpath_requests_total") != 0 {
+		t.Error("a health check was counted as a request")
+	}
+}

@@ -370,3 +370,30 @@ func TestProtocolTLS(t *testing.T) {
 		}
 	}
 }
+
+// An engine sends message_start with its first token, and may then keep a tool call back for long.
+func TestProtocolTakesAnOpeningEventForTheFirstToken(t *testing.T) {
+	t.Parallel()
+	d := front(t, picking, startEngine(t, engine.Options{}).URL)
+	const body = `{"model":"demo","max_tokens":9,"stream":true,"messages":[{"role":"user","content":"Hello"}]}`
+	s := openScript(t, d, requestHead(http.MethodPost, "/v1/messages", http.Header{"Content-Type": {"application/json"}}, false), requestBody(body, true))
+	defer s.leave()
+	s.picked()
+	s.send(responseHead(200, eventStream)).next()
+	s.send(responseBody("event: message_start\ndata: {\"type\":\"message_start\",\"message\":{}}\n\n", false)).next()
+	eventually(t, "the first token", func() bool { return d.Metric("warmpath_ttft_seconds_count") == 1 })
+}
+
+func TestProtocolCountsTheUsageOfAnotherEndpointsAnswer(t *testing.T) {
+	t.Parallel()
+	d := front(t, picking, startEngine(t, engine.Options{}).URL)
+	s := openScript(t, d, chatHead(nil), requestBody(hello.JSON(), true))
+	s.picked()
+	head := responseHead(200, nil)
+	head.MetadataContext = metadata("envoy.lb", "x-gateway-destination-endpoint-served", "127.0.0.9:1")
+	s.send(head).next()
+	s.send(responseBody(`{"usage":{"prompt_tokens":9,"completion_tokens":70}}`, true)).next()
+	if output := d.Metric("warmpath_tenant_tokens_total", `kind="output"`); output != 70 || d.Metric("warmpath_endpoint_prompt_tokens_total") != 0 {
+		t.Errorf("%v of 70 output tokens were counted, or the pick was credited", output)
+	}
+}

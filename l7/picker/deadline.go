@@ -40,10 +40,13 @@ func (x *exchange) dueAt(now time.Time) time.Time {
 	return x.silence.Deadline(now)
 }
 
-// watch sees to it that expire is called by the time that the present wait runs out.
+// watch sees to it that expire is called by the time that the present wait runs out, or the reader needs a tick.
 func (x *exchange) watch() {
 	d, now := &x.deadline, time.Now()
 	due := x.dueAt(now)
+	if !x.tickAt.IsZero() && x.tickAt.Before(due) {
+		due = x.tickAt
+	}
 	if due.IsZero() || !d.due.IsZero() && !due.Before(d.due) {
 		return
 	}
@@ -60,6 +63,9 @@ func (x *exchange) expire() {
 	x.mu.Lock()
 	defer x.mu.Unlock()
 	now, fired := time.Now(), x.deadline.due
+	if x.phase == responseBody && !x.tickAt.IsZero() {
+		x.tick(now)
+	}
 	due := x.dueAt(now)
 	x.deadline.due = time.Time{}
 	switch {

@@ -225,7 +225,7 @@ func (x *exchange) finish(outcome router.Outcome) {
 	if x.holder != nil {
 		x.holder.Streams.Add(-1)
 	}
-	if began {
+	if began && !x.healthCheck {
 		x.record.Duration = time.Since(x.record.Time)
 		x.server.opts.Recorder.Add(&x.record)
 		x.trace.End(&x.record)

@@ -25,12 +25,14 @@ type health struct {
 	closed chan struct{}
 }
 
+func (h *health) canPick() bool { return h.router.ReadyFor(&router.Gateway{}) == nil }
+
 func (h *health) status(service string) healthpb.HealthCheckResponse_ServingStatus {
 	switch service {
 	case "liveness":
 		return healthpb.HealthCheckResponse_SERVING
 	case "readiness", ServiceName, "":
-		if h.stopping.Load() || h.router.ReadyFor(&router.Gateway{}) != nil {
+		if h.stopping.Load() || !h.canPick() {
 			return healthpb.HealthCheckResponse_NOT_SERVING
 		}
 		return healthpb.HealthCheckResponse_SERVING

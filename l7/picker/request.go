@@ -35,6 +35,8 @@ type request struct {
 	access     router.Access
 	admission  router.Admission
 	gateway    router.Gateway
+	// healthCheck keeps the request out of the record.
+	healthCheck bool
 	// trace is nil unless the request is traced.
 	trace *tracing.Request
 	// upgrades is set for a WebSocket, whose body is the session and is passed on as it comes.
@@ -55,8 +57,11 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 	x.record.Route, x.record.KeyTenant = x.access.Route, x.access.Tenant()
 	x.record.SetRequestID(x.id)
 	x.notePeer(message)
-	x.trace = x.server.opts.Tracer.Begin(&x.head, x.record.Time)
-	x.record.TraceID = x.trace.TraceID()
+	x.healthCheck = x.access.IsHealthCheck(&x.head)
+	if !x.healthCheck {
+		x.trace = x.server.opts.Tracer.Begin(&x.head, x.record.Time)
+		x.record.TraceID = x.trace.TraceID()
+	}
 	if message.HasModes {
 		x.responseMode = message.ResponseMode
 	}
@@ -70,6 +75,9 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 			"this key's tenant holds its share of the limit of %d open requests", x.limits.Connections)})
 	case x.crowded:
 		return router.Unreadable(&http1.Error{Status: http.StatusServiceUnavailable, Cause: fmt.Sprintf("the limit of %d open requests is reached", x.limits.Connections)})
+	case x.healthCheck:
+		x.answerHealthCheck()
+		return nil
 	case x.access.IsPreflight(&x.head):
 		x.answer(http.StatusNoContent, x.ownFields(), nil, "preflight")
 		return nil
@@ -78,6 +86,9 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 	case x.head.Header.Get("upgrade") != nil && !x.access.Route.Is(openai.WebSocket):
 		// The gateway would pass on whatever follows as it comes, and the engine would take it for further requests.
 		return openai.Errorf(http.StatusBadRequest, "invalid_http", "%.200s takes no Upgrade header", x.head.Path)
+	case x.responseMode == extproc.None && x.access.Route.Is(openai.CreatesJob) && x.access.Settings().Tenants[x.access.Tenant()].Isolate:
+		// Only the response has the job's id. Without that, the job would be open to other tenants and closed to its own.
+		return x.server.errProtocol("response_body_mode can't be NONE where an isolated tenant makes images, videos or meshes")
 	case x.access.Route.Is(openai.Local):
 		body, err := x.server.opts.Router.List(x.ctx, &x.access, &x.head)
 		if err == nil {
@@ -96,6 +107,15 @@ func (x *exchange) takeRequestHead(message *extproc.Request) *openai.Error {
 		return router.Unreadable(err)
 	}
 	return nil
+}
+
+// answerHealthCheck passes while this picker stops, since the check is of the gateway, which may have another.
+func (x *exchange) answerHealthCheck() {
+	status := http.StatusServiceUnavailable
+	if x.server.health.canPick() {
+		status = http.StatusOK
+	}
+	x.answer(status, append(x.ownFields(), "Cache-Control: no-store\r\n"...), nil, "health")
 }
 
 // overShare counts the stream against its tenant, and reports whether that has too many.

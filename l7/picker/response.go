@@ -14,6 +14,9 @@ import (
 	"warmpath/l7/stream"
 )
 
+// headWait is too long to pass. No client waits for the reader, so only its brief holds need end.
+const headWait = 1000 * time.Hour
+
 // response is the part of an exchange that watches the engine's answer. Envoy relays it, so nothing is held back.
 type response struct {
 	responseMode extproc.BodyMode
@@ -27,12 +30,15 @@ type response struct {
 	// reader is the proxy's state machine, which finds first tokens, usage and errors. It writes to nobody.
 	reader  stream.Stream
 	reading bool
+	// tickAt is when the reader next needs the time, or zero.
+	tickAt time.Time
 	// tooLong is set if an error blames the request's length.
 	tooLong bool
 }
 
 // takeResponseHead is also for an answer of Envoy's own, which may come before any pick.
 func (x *exchange) takeResponseHead(message *extproc.Request) {
+	picked := x.leased
 	x.dropPlan()
 	x.checkServed(message)
 	head := http1.Response{Head: http1.Head{Header: message.Header, Length: -1}}
@@ -43,12 +49,12 @@ func (x *exchange) takeResponseHead(message *extproc.Request) {
 	x.status, x.record.Status, x.phase = head.Status, head.Status, responseBody
 	x.tunnel = x.upgrades && head.Status == http.StatusSwitchingProtocols
 	switch {
-	case !x.leased:
+	case !picked:
 	case x.tunnel:
 		x.lease.FirstToken()
 	case x.responseMode != extproc.None:
 		x.reading = true
-		x.reader.Reset(nobody{}, stream.Options{})
+		x.reader.Reset(nobody{}, stream.Options{HeadWait: headWait})
 		x.reader.Begin(&head, nil, x.record.Route, observer{x})
 	}
 
@@ -61,7 +67,7 @@ func (x *exchange) takeResponseHead(message *extproc.Request) {
 }
 
 // checkServed gives up the lease if Envoy says that another endpoint answered, which its retries and
-// fallbacks can cause. That response says nothing of the endpoint that was picked.
+// fallbacks can cause. That response says nothing of the endpoint that was picked, and is read only for its usage.
 func (x *exchange) checkServed(message *extproc.Request) {
 	values, _ := message.Metadata(balancerNamespace, servedKey)
 	if !x.leased || len(values) != 1 {
@@ -95,6 +101,7 @@ func (x *exchange) responseChanges(head *http1.Response) extproc.Mutation {
 func (x *exchange) takeResponseBody(message *extproc.Request) {
 	if x.reading && len(message.Body) > 0 {
 		x.read(x.reader.Feed(message.Body))
+		x.tick(time.Now())
 	}
 	if message.End || message.Part == extproc.ResponseTrailers {
 		// The lease goes back before the last bytes, so that the client's next request finds its place free.
@@ -112,6 +119,13 @@ func (x *exchange) read(step stream.Step) {
 		x.tooLong = x.reader.TooLong()
 		x.reader.Pass()
 	}
+}
+
+// tick lets the reader take an opening event for the first token, once no error has followed it.
+func (x *exchange) tick(now time.Time) {
+	var step stream.Step
+	step, x.tickAt = x.reader.Tick(now)
+	x.read(step)
 }
 
 func (x *exchange) responseEnded() {
@@ -155,9 +169,17 @@ func (o observer) FirstToken() {
 	}
 }
 
-func (o observer) Progress() { o.x.lease.Progress() }
+func (o observer) Progress() {
+	if o.x.leased {
+		o.x.lease.Progress()
+	}
+}
 
-func (o observer) Created(id string) { o.x.lease.Created(id) }
+func (o observer) Created(id string) {
+	if o.x.leased {
+		o.x.lease.Created(id)
+	}
+}
 
 // nobody is a stream.Client that drops all it is given.
 type nobody struct{}
