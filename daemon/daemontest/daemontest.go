@@ -4,6 +4,7 @@ package daemontest
 import (
 	"cmp"
 	"context"
+	"io"
 	"net"
 	"net/http"
 	"os"
@@ -40,6 +41,8 @@ type Options struct {
 	// StateDir is empty unless set, and then nothing is stored.
 	StateDir string
 	Env      map[string]string
+	// Log, if set, is also given each line that the daemon logs. It doesn't reach a Program.
+	Log io.Writer
 	// AdminToken is what the helpers send to the admin listener.
 	AdminToken string
 	// NoWait skips the wait for every endpoint to be healthy or drained.
@@ -171,7 +174,7 @@ func (d *Daemon) startInside(log *os.File) (err error) {
 	leaks.enter()
 	d.inside, err = daemon.Start(context.Background(), daemon.Options{
 		Source:   config.Source{File: d.ConfigFile, Flags: flags, Getenv: func(name string) string { return d.opts.Env[name] }},
-		StateDir: d.opts.StateDir, Version: "test", Log: log, Stdout: log,
+		StateDir: d.opts.StateDir, Version: "test", Log: io.MultiWriter(log, cmp.Or(d.opts.Log, io.Discard)), Stdout: log,
 	})
 	if err != nil {
 		leaks.leave(d.t)

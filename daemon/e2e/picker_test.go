@@ -8,11 +8,13 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"testing"
 
 	"warmpath/assets"
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/daemontest"
+	"warmpath/tokenpool"
 )
 
 // wantSticky takes conversations through some turns, each of which must find its engine's cache.
@@ -412,6 +414,41 @@ func TestPickerAnswersWhateverAilsTheTokenizer(t *testing.T) {
 			}
 		})
 	}
+}
+
+// A logGate holds up whoever logs its words, until it is opened.
+type logGate struct {
+	words  string
+	opened chan struct{}
+}
+
+func (g logGate) Write(line []byte) (int, error) {
+	if bytes.Contains(line, []byte(g.words)) {
+		<-g.opened
+	}
+	return len(line), nil
+}
+
+func TestPickerAnswersWhileTheTokenizerLoads(t *testing.T) {
+	t.Parallel()
+	_, fleet := startFleet(t, 3, engine.Options{Unmounted: []string{"/tokenize"}})
+	// The loader warns of the absent root before it opens any folder. The rule needs a count, for which a pick may wait an hour.
+	loader := logGate{"asset root", make(chan struct{})}
+	load := sync.OnceFunc(func() { close(loader.opened) })
+	defer load()
+	d := daemontest.Start(t, options{
+		Endpoints: fleet, Tokenizers: map[string]string{"demo": writeTokenizer(t, t.TempDir())}, Log: loader,
+		YAML: "listen: off\n" + picking + "log: {level: warn}\ntokenizer: {asset_roots: [absent], budget: 1h}\nrules: [{max_tokens: 1000, pool: default}]",
+	})
+	behindGateway(t, d, false)
+	wantSticky(t, d, 4)
+	if ready, live := checkHealth(t, d, "readiness"), checkHealth(t, d, "liveness"); ready != serving || live != serving {
+		t.Errorf("readiness is %v and liveness %v", ready, live)
+	}
+	waitTokenizer(t, d, tokenpool.StateLoading)
+	load()
+	waitTokenizer(t, d, assets.Available)
+	wantSticky(t, d, 4)
 }
 
 func TestPickerUsesOnlyEndpointsThatAGatewayCanReach(t *testing.T) {
