@@ -32,6 +32,8 @@ type Flags struct {
 	KernelRelay                           *bool
 	// PickerListen turns the endpoint picker on.
 	PickerListen string
+	// PeersAdvertise lets balancers that share a file, as a Deployment's pods do, each give their own address.
+	PeersAdvertise string
 	// Endpoints replace the file's list.
 	Endpoints []string
 	// Tokenizers maps models to folders.
@@ -103,6 +105,7 @@ func (f Flags) apply(c *Config, r *report) {
 	override(r, "listen", &c.Listen, f.Listen)
 	override(r, "admin.listen", &c.Admin.Listen, f.AdminListen)
 	override(r, "picker.listen", &c.Picker.Listen, f.PickerListen)
+	override(r, "peers.advertise", &c.Peers.Advertise, f.PeersAdvertise)
 	override(r, "policy", &c.Policy, f.Policy)
 	override(r, "fast_path", &c.FastPath, f.FastPath)
 	override(r, "workers", &c.Workers, f.Workers)

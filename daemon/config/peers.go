@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net"
 	"net/netip"
+	"slices"
 	"time"
 
 	"warmpath/daemon/admin"
@@ -55,8 +56,8 @@ func (v *validator) peers(c *Config) {
 		switch {
 		case !admin.IsLoopback(p.Listen) && p.Token == nil && p.TLS == nil:
 			v.addf("peers.listen", "%s is not loopback, so peers must authenticate; set peers.token to {file: PATH}, or set peers.tls", p.Listen)
-		case port != "0" && (p.Listen == c.Listen || p.Listen == c.Admin.Listen):
-			v.addf("peers.listen", "is the same as listen or admin.listen; give it a port of its own")
+		case port != "0" && slices.Contains([]string{c.Listen, c.Admin.Listen, c.Picker.Listen, c.Picker.HealthListen}, p.Listen):
+			v.addf("peers.listen", "is the same as another listener; give it a port of its own")
 		}
 	}
 	if c.Discovery.Etcd == nil {

@@ -19,6 +19,7 @@ func TestPeersMistakesAreNamed(t *testing.T) {
 		withEtcd + "peers: {listen: ':9191'}":                                             "must authenticate",
 		withEtcd + "peers: {listen: 9191}":                                                "127.0.0.1:9191",
 		withEtcd + "peers: {listen: '127.0.0.1:9190'}":                                    "a port of its own",
+		withEtcd + "peers: {listen: '[::1]:9002'}\npicker: {listen: '[::1]:9002'}":        "a port of its own",
 		withEtcd + "peers: {token: {file: peers-token}}":                                  "has no listen",
 		withEtcd + "peers: {listen: ':9191', token: sesame}":                              "{file: PATH}",
 		withEtcd + "peers: {listen: ':9191', token: {file: empty}}":                       "holds no key",

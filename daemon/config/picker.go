@@ -73,6 +73,7 @@ func (v *validator) picker(c *Config) {
 		v.addf("picker.tls", "would be ignored with picker.plaintext; keep one of the two")
 	}
 	v.filled("picker.tls", p.TLS == nil)
+	v.filled("picker.tls.client_ca_file", p.TLS != nil && p.TLS.ClientCAFile == "")
 	_, err := p.TLSConfig(nil)
 	v.check("picker.tls", err)
 	for _, name := range slices.Sorted(maps.Keys(p.Objectives)) {

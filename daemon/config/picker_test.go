@@ -22,6 +22,7 @@ func TestPickerRefusesWhatItCannotHonour(t *testing.T) {
 		"picker: {listen: ':9002', tls: {cert_file: a}}":                       "picker.tls: cert_file and key_file go together",
 		"picker: {listen: ':9002', tls: {client_ca_file: absent}}":             "absent",
 		"picker:\n  listen: ':9002'\n  tls:":                                   "picker.tls: is empty",
+		"picker: {listen: ':9002', tls: {client_ca_file: ''}}":                 "client_ca_file: is empty",
 		picker + "endpoints: [engine:8000]":                                    "endpoints[0]: the picker must give the gateway an IP address",
 		picker + "endpoints: ['unix:///run/engine']":                           "endpoints[0]: the picker must give the gateway an IP address",
 		picker + "endpoints: [{url: 10.0.0.1:8000, role: prefill}]":            "endpoints[0].role: the picker can't split",

@@ -26,3 +26,9 @@ func TestStatusSaysWhoLeadsAndWhyNot(t *testing.T) {
 		}
 	}
 }
+
+func TestAFlagGivesTheAddressThatPeersDial(t *testing.T) {
+	file := configFile(t, "discovery: {etcd: {endpoints: ['http://127.0.0.1:1']}}\npeers: {listen: '127.0.0.1:9191', advertise: '0.0.0.0:9191'}")
+	expectOutput(t, runCommand(t, "", "check", "--no-probe", "--config", file), exitFailure)
+	expectOutput(t, runCommand(t, "", "check", "--no-probe", "--config", file, "--peers-advertise", "[127.0.0.2]:9191"), exitOK)
+}

@@ -28,6 +28,7 @@ func (e *env) sourceFlags(flags *flag.FlagSet) *config.Source {
 	flags.StringVar(&f.Listen, "listen", "", "`ADDR` for clients, or off for a picker alone (default "+config.DefaultListen+")")
 	flags.StringVar(&f.AdminListen, "admin-listen", "", "`ADDR` for health, metrics and the API (default "+api.DefaultAddress+")")
 	flags.StringVar(&f.PickerListen, "picker-listen", "", "`ADDR` for Envoy, to be its endpoint picker (default: off)")
+	flags.StringVar(&f.PeersAdvertise, "peers-advertise", "", "`ADDR` by which the other balancers reach this one (default: that of peers.listen)")
 	flags.Func("endpoint", "an engine's `URL`; give it once for each engine", func(url string) error {
 		if strings.Contains(url, ",") {
 			return errors.New("give --endpoint once for each engine")
