@@ -76,6 +76,8 @@ func watch(t *testing.T, q Query) (next func() string, stop func()) {
 	if err != nil {
 		t.Fatal(err)
 	}
+	// A request that was abandoned ends in its own time.
+	t.Cleanup(func() { polltest.Eventually(t, "every request to end", func() bool { return len(w.sending) == 0 }) })
 	ctx, cancel := context.WithCancel(context.Background())
 	reports, ended := make(chan string), make(chan struct{})
 	go func() {
@@ -213,12 +215,15 @@ echo '{"apiVersion":"client.authentication.k8s.io/v1","kind":"ExecCredential","s
 func TestStuckCredentialPluginDoesNotHoldUpAStop(t *testing.T) {
 	t.Parallel()
 	dir, kubeconfig := serve(t, stayOpen, stayOpen)
-	// The plugin runs until the test's folder is removed.
+	// The plugin runs until its file is removed.
 	kubeconfig += fmt.Sprintf(`{exec: {apiVersion: client.authentication.k8s.io/v1, interactiveMode: Never, command: sh,
     args: [-c, 'touch $0; while [ -e $0 ]; do sleep 0.05; done', %s/running]}}`, dir)
 	_, stop := watch(t, Query{Kubeconfig: put(t, dir, "kubeconfig", kubeconfig), Selector: "a", Port: 80})
 	polltest.Eventually(t, "the plugin", func() bool { _, err := os.Stat(dir + "/running"); return err == nil })
 	stop()
+	if err := os.Remove(dir + "/running"); err != nil {
+		t.Error(err)
+	}
 }
 
 func TestOutsideAPodAKubeconfigIsAskedFor(t *testing.T) {
