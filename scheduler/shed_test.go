@@ -49,7 +49,7 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 	}
 	var (
 		now    time.Duration
-		open   []*visit
+		open   = map[*crowd][]*visit{} // in order of arrival
 		random = rand.New(rand.NewPCG(1, 2))
 	)
 	end := func(v *visit, count *int) {
@@ -72,7 +72,7 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 		for _, c := range crowds {
 			for at := random.ExpFloat64(); at < c.perSecond*step.Seconds(); at += random.ExpFloat64() {
 				v := &visit{crowd: c, since: now, job: model.Request{PromptTokens: 1000, OutputTokens: max(c.outputTokens, 8)}}
-				v.job.Tag, open = v, append(open, v)
+				v.job.Tag, open[c] = v, append(open[c], v)
 				req := &Request{PromptTokens: 1000, Streamed: !c.silent, Priority: c.priority, Tenant: c.tenant, Pool: c.pool, Candidates: f.endpoints[:4]}
 				if c.pool != "" {
 					req.Candidates = f.endpoints[4:]
@@ -113,22 +113,20 @@ func (f *fixture) visit(config model.Config, crowds ...*crowd) {
 			}
 		}
 		events = events[:0]
-		kept := open[:0]
-		for _, v := range open {
-			switch {
-			case v.finished:
-			case now-v.since < v.crowd.patience && now+step < length:
-				kept = append(kept, v)
-			case v.engine != nil:
-				v.engine.Cancel(now, &v.job)
-				v.Abandon()
-				end(v, &v.crowd.left)
-			default:
-				f.room.leave(v.waiter, errWaiting)
-				end(v, &v.crowd.left)
+		for _, c := range crowds {
+			for ; len(open[c]) > 0 && (now-open[c][0].since >= c.patience || now+step >= length); open[c] = open[c][1:] {
+				switch v := open[c][0]; {
+				case v.finished:
+				case v.engine != nil:
+					v.engine.Cancel(now, &v.job)
+					v.Abandon()
+					end(v, &c.left)
+				default:
+					f.room.leave(v.waiter, errWaiting)
+					end(v, &c.left)
+				}
 			}
 		}
-		open = kept
 	}
 	// A pass that the last releases set off may have placed a request, and not yet said so.
 	synctest.Wait()

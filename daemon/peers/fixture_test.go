@@ -69,7 +69,7 @@ type cluster struct {
 
 type setup struct {
 	balancers, engines int
-	limit              int // of each engine
+	limit, cacheTokens int // of each engine
 	scheduler.Options
 }
 
@@ -104,7 +104,7 @@ func (c *cluster) add(address string) *balancer {
 	b.Node = peers.New(peers.Options{Self: b.Peer, Scheduler: b.scheduler, Ledger: b.ledger, Dial: b.Dial, Clock: b.Host})
 	var members []peers.Member
 	for i := range c.setup.engines {
-		e := scheduler.NewEndpoint(fmt.Sprint("engine-", i), scheduler.EndpointOptions{Clock: b.Host, Limit: c.setup.limit})
+		e := scheduler.NewEndpoint(fmt.Sprint("engine-", i), scheduler.EndpointOptions{Clock: b.Host, Limit: c.setup.limit, CacheTokens: c.setup.cacheTokens})
 		b.endpoints, members = append(b.endpoints, e), append(members, peers.Member{Endpoint: e, Models: []string{model}})
 	}
 	b.Node.UpdateFleet(members, nil)
