@@ -30,20 +30,8 @@ func (x *TextIndex) End(u *Undo, outputTokens int, now time.Duration) {
 func (x *TextIndex) unpin(u *Undo) {
 	if x.epoch.Load()-u.epoch < epochsKept {
 		x.pinned[u.epoch%epochsKept].Add(-int64(u.tokens))
+		x.changes.Add(1)
 	}
-}
-
-// InUse is the number of distinct tokens that belong to open requests, or to those that ended after since.
-func (x *TextIndex) InUse(since time.Duration) int {
-	epoch, tokens := x.epoch.Load(), int64(0)
-	for a := range max(x.oldest.Load()+1, pinnedEpochs) {
-		pinned, free := x.usage(epoch, a)
-		tokens += pinned
-		if at := x.usedAt[(epoch-a)%epochsKept].Load(); at != 0 && at > int64(since) {
-			tokens += free
-		}
-	}
-	return int(tokens)
 }
 
 // Chain is the recorded prompt. It is valid until the Undo is next used.

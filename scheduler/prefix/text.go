@@ -1,6 +1,9 @@
 package prefix
 
-import "sync/atomic"
+import (
+	"sync"
+	"sync/atomic"
+)
 
 const (
 	// A text slot's value is a fork count above the epoch of the block's last use.
@@ -26,7 +29,7 @@ const (
 // A TextIndex predicts what one engine has cached from the prompts sent to it. It ages blocks as an
 // LRU cache does: a block is gone once a cache's worth of distinct tokens has been used after it.
 //
-// All methods are lock-free and safe for concurrent use. Its memory depends only on its capacity.
+// All methods are safe for concurrent use, and none waits for a lock. Its memory depends only on its capacity.
 type TextIndex struct {
 	table    atomic.Pointer[table] // replaced by SetCapacity and Clear
 	capacity atomic.Int64          // tokens; written by SetCapacity
@@ -40,6 +43,12 @@ type TextIndex struct {
 	lastUsed  [epochsKept]atomic.Int64 // tokens, by the epoch of their last use
 	pinned    [epochsKept]atomic.Int64 // tokens of the open requests that were recorded in each epoch
 	usedAt    [epochsKept]atomic.Int64 // when a request last ended in it
+
+	changes   atomic.Uint32 // raised after each write to those
+	lastCount struct {
+		sync.Mutex // only ever tried
+		useCount
+	}
 }
 
 // NewTextIndex returns an empty index for a cache of the given size.
@@ -215,6 +224,7 @@ func (x *TextIndex) add(epoch uint32, tokens, newTokens int) {
 		x.usedAt[next].Store(0)
 		x.evict(x.epoch.Add(1))
 	}
+	x.changes.Add(1)
 }
 
 // refreshRun moves to the present epoch the blocks from start on that were last used together.
@@ -272,4 +282,5 @@ func (x *TextIndex) evict(epoch uint32) {
 		room -= free
 	}
 	x.oldest.Store(a - 1)
+	x.changes.Add(1)
 }

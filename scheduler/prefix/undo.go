@@ -70,5 +70,6 @@ func (x *TextIndex) Confirm(u *Undo) bool {
 		}
 	}
 	x.lastUsed[epoch%epochsKept].Add(int64(u.tokens) * int64(restored) / int64(len(u.chain.hashes)))
+	x.changes.Add(1)
 	return restored > 0
 }
