@@ -104,3 +104,19 @@ func TestFewestEngines(t *testing.T) {
 		}
 	}
 }
+
+func TestFewestEnginesLooksPastADoublingThatLosesHits(t *testing.T) {
+	// Five conversations add half a second of prefill at each turn. Round robin on two engines misses the last turn.
+	var lines []string
+	for i := range 15 {
+		turn := i/5 + 1
+		lines = append(lines, recordedTurn(20*turn, uint64(i%5), 20*turn, 5000*turn))
+	}
+	trace, err := loadRecorded(t, Reading{}, lines...)
+	if err != nil {
+		t.Fatal(err)
+	}
+	if s, err := FewestEngines(t.Context(), trace, Run{Rule: RoundRobin}, 2.2); err != nil || s.Engines != 4 {
+		t.Errorf("%+v (%v)", s, err)
+	}
+}

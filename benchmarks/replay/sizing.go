@@ -1,8 +1,11 @@
 package replay
 
 import (
+	"cmp"
 	"context"
 	"math"
+	"slices"
+	"time"
 )
 
 // MaxEngines bounds a simulated fleet.
@@ -17,10 +20,11 @@ type Sizing struct {
 }
 
 // FewestEngines doubles the fleet until it is enough, and then bisects. It gives up when a doubling gains
-// nothing, which happens when a tenth of the prompts take longer than the limit to prefill on an idle engine.
+// nothing although every prefill could have an engine to itself: a tenth of the prompts then take longer than the
+// limit on an idle engine. A smaller fleet may gain nothing by a doubling only because the rule then misses more.
 func FewestEngines(ctx context.Context, trace *Trace, run Run, limitSeconds float64) (Sizing, error) {
 	var s Sizing
-	tooFew, best := 0, math.Inf(1)
+	tooFew, best, ample := 0, math.Inf(1), mostPrefillsAtOnce(trace, run)
 	for run.Engines = 1; run.Engines > tooFew && run.Engines <= MaxEngines; {
 		if err := ctx.Err(); err != nil {
 			return s, err
@@ -32,10 +36,12 @@ func FewestEngines(ctx context.Context, trace *Trace, run Run, limitSeconds floa
 			s.Engines, s.Result = run.Engines, result
 		case s.Engines > 0 || result.Failed > 0:
 			tooFew = run.Engines
-		case result.TTFTP90 >= best:
-			return s, nil
-		default:
+		case result.TTFTP90 < best:
 			tooFew, best, s.Result = run.Engines, result.TTFTP90, result
+		case run.Engines < ample:
+			tooFew = run.Engines
+		default:
+			return s, nil
 		}
 		run.Engines = 2 * tooFew
 		if s.Engines > 0 {
@@ -43,4 +49,17 @@ func FewestEngines(ctx context.Context, trace *Trace, run Run, limitSeconds floa
 		}
 	}
 	return s, nil
+}
+
+// mostPrefillsAtOnce is for prompts that are never cached and never wait.
+func mostPrefillsAtOnce(trace *Trace, run Run) (most int) {
+	var ends []time.Duration
+	rate := run.engine(0).PrefillRate
+	for _, r := range trace.Requests {
+		at := time.Duration(float64(r.At) / cmp.Or(run.Pace, 1))
+		ends = slices.DeleteFunc(ends, func(end time.Duration) bool { return end <= at })
+		ends = append(ends, at+time.Duration(float64(r.PromptTokens)/rate*float64(time.Second)))
+		most = max(most, len(ends))
+	}
+	return most
 }
