@@ -107,8 +107,9 @@ func (l *cacheLine) quit(w *waiter, now time.Duration) {
 	if w.stopTimer != nil {
 		w.stopTimer()
 	}
-	w.line, w.stopTimer, w.pick.gate.waited = nil, nil, now-w.joinedAt
-	l.room.metrics.cacheWait.observe(w.pick.gate.waited)
+	w.line, w.stopTimer = nil, nil
+	w.pick.gate.waited += now - w.joinedAt
+	l.room.metrics.cacheWait.observe(now - w.joinedAt)
 }
 
 // drop ends a request's wait with an error.

@@ -115,6 +115,8 @@ func (r *waitingRoom) enqueue(p *pick, t *Ticket, done func(error)) *waiter {
 	p.settings = r.settings.Load()
 	w := &waiter{pick: p, ticket: t, done: done}
 	if p.gate.needsRoom {
+		// If it was recalled, this is what it had been waiting for, and none of that counts towards QueueTimeout.
+		p.gate.waited = p.req.Waited
 		line := &p.gate.workload.line
 		line.add(w, now)
 		line.settle(w, now)

@@ -63,6 +63,7 @@ func TestWhoWaitsForCacheRoom(t *testing.T) {
 		"among one-off prompts":  {Options{}, 1, cold, 0},
 		cachesHold:               {Options{}, 4, cold, 0},
 		"high priority":          {Options{}, 4, func(_ *fixture, r *Request) { r.Priority = admission.High }, 0},
+		"one that may not wait":  {Options{}, 4, func(_ *fixture, r *Request) { r.NoCacheWait = true }, 0},
 		"another model":          {Options{}, 4, func(_ *fixture, r *Request) { r.Model = "other" }, 0},
 		"one that fits":          {Options{}, 4, func(f *fixture, r *Request) { *r = *f.fresh(20_000) }, 0},
 		"a follow-up": {Options{}, 4, func(f *fixture, r *Request) {
@@ -160,6 +161,28 @@ func TestCacheWaitEndsEarly(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestCacheWaitBeforeARecallIsNotTakenForAWaitUnderLimits(t *testing.T) {
+	withFleet(t, 1, Options{}, func(f *fixture) {
+		f.converse(4, true)
+		running := f.fill()
+		f.endpoints[0].SetLimit(len(running))
+		req := f.fresh(agentTokens)
+		recalled := f.submit(req)
+		time.Sleep(2 * time.Minute)
+		f.Recall(func(*Request) bool { return true })
+		f.want(ErrRecalled, recalled)
+
+		req.Waited = recalled.Queued
+		a := f.submit(req)
+		time.Sleep(DefaultMaxCacheWait - req.Waited + DefaultQueueTimeout/2)
+		f.want(errWaiting, a)
+		running[0].Release()
+		if f.want(nil, a); a.CacheWait != DefaultMaxCacheWait {
+			f.Errorf("it waited %v for room", a.CacheWait)
+		}
+	})
 }
 
 func TestUncachedPromptGoesWhereItEvictsLeast(t *testing.T) {
