@@ -41,7 +41,7 @@ type Candidate struct {
 	MatchedTokens       int     `json:"matched_tokens"`
 	MatchedBy           string  `json:"matched_by"` // "text" or "tokens"
 	Home                bool    `json:"home"`       // the conversation or session hashes to it
-	Inflight            int     `json:"inflight"`
+	Inflight            int     `json:"inflight"`   // on a leader, those of its followers too
 	ForeignRequests     int     `json:"foreign_requests"`
 	QueuedPrefillTokens int     `json:"queued_prefill_tokens"`
 	KVUsage             float64 `json:"kv_usage"`
@@ -101,7 +101,7 @@ func describe(s *survey, c *candidate, now time.Duration) Candidate {
 	}
 	d := Candidate{
 		Endpoint: e.id, MatchedTokens: c.tokens, MatchedBy: AffinityText.String(), Home: c == s.conversation.home,
-		Inflight: e.Inflight(), QueuedPrefillTokens: c.load.PrefillTokens(),
+		Inflight: c.load.Requests() + e.unlimited.Load().Requests(), QueuedPrefillTokens: c.load.PrefillTokens(),
 	}
 	d.Costs = s.price(c, now, false)
 	d.Cost, d.PrefillRate = d.Costs.Total(), 1/c.secondsPerToken

@@ -117,6 +117,8 @@ type Request struct {
 	DecodeOnly bool
 	// NoWait fails the request with ErrNoRoom rather than queue it.
 	NoWait bool
+	// NoCacheWait keeps the request from waiting for room in a cache.
+	NoCacheWait bool
 	// Unlimited marks a request that runs no model. It is placed at once by load, takes no place under
 	// any limit and teaches nothing.
 	Unlimited bool

@@ -16,8 +16,6 @@ type Sharing struct {
 	Led bool
 	// Guest marks another balancer's request, which that balancer counts in its own metrics.
 	Guest bool
-	// NoCacheWait keeps the request from waiting for room in a cache.
-	NoCacheWait bool
 	// A guest brings hashes in the place of its session's key and its token ids. Its SessionKey says
 	// only whether it has one.
 	SessionHash uint64
@@ -167,6 +165,8 @@ func (s *Scheduler) Adopt(req *Request, a Adoption, t *Ticket) bool {
 		t.lease.Release()
 		return false
 	}
+	// Its client may yet count as one that left, which is a share of all that came.
+	s.patience.Find(p.shedKey()).Arrived()
 	if p.pool != nil {
 		t.poolLease.Force(&p.pool.Gauge, 0)
 	}

@@ -21,7 +21,7 @@ func describe(req *scheduler.Request) wire.Request {
 		Class:        uint8(min(max(req.Priority, admission.Low), admission.High) - admission.Low),
 		Conversation: req.Conversation, SharedName: req.SharedName, HasSession: req.SessionKey != "", HasMedia: req.HasMedia,
 		Streamed: req.Streamed, DecodeOnly: req.DecodeOnly, ByLoad: req.ByLoad,
-		NoWait: req.NoWait, MayTrial: req.MayTrial, ReadyOnly: req.ReadyOnly,
+		NoWait: req.NoWait, NoCacheWait: req.NoCacheWait, MayTrial: req.MayTrial, ReadyOnly: req.ReadyOnly,
 	}
 	if d.HasSession {
 		d.Session = req.HashSession()
@@ -87,9 +87,9 @@ func (n *Node) read(d *wire.Request) (*scratch, error) {
 		Priority:     admission.Low + admission.Priority(min(d.Class, uint8(admission.High-admission.Low))),
 		Conversation: d.Conversation, SharedName: d.SharedName, HasMedia: d.HasMedia,
 		Streamed: d.Streamed, DecodeOnly: d.DecodeOnly, ByLoad: d.ByLoad,
-		NoWait: d.NoWait, MayTrial: d.MayTrial, ReadyOnly: d.ReadyOnly, Waited: d.Waited,
+		NoWait: d.NoWait, NoCacheWait: d.NoCacheWait, MayTrial: d.MayTrial, ReadyOnly: d.ReadyOnly, Waited: d.Waited,
 		Candidates: s.Candidates[:0],
-		Sharing:    scheduler.Sharing{Led: true, Guest: true, NoCacheWait: d.NoCacheWait, SessionHash: d.Session, TokenChain: &s.tokens},
+		Sharing:    scheduler.Sharing{Led: true, Guest: true, SessionHash: d.Session, TokenChain: &s.tokens},
 	}
 	if d.HasSession {
 		s.SessionKey = "hashed"

@@ -220,7 +220,7 @@ func TestASuccessorThatLeadsKnowsItsPredecessorsPlaces(t *testing.T) {
 func TestTwoLeadersAndRandomFaultsLoseNothing(t *testing.T) {
 	for seed := range uint64(12) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			c, b := newCluster(t, setup{balancers: 4, engines: 3, limit: 4, Options: scheduler.Options{PoolLimits: map[string]int{"": 10}}})
+			c, b := newCluster(t, setup{balancers: 4, engines: 3, limit: 4, cacheTokens: 1 << 17, Options: scheduler.Options{PoolLimits: map[string]int{"": 10}}})
 			b, random := slices.Clone(b), rand.New(rand.NewPCG(seed, 0))
 			frozen := map[*balancer]bool{}
 			for range 3000 {
@@ -252,6 +252,33 @@ func TestTwoLeadersAndRandomFaultsLoseNothing(t *testing.T) {
 				}
 				c.pass(time.Duration(random.IntN(40)) * time.Millisecond >> random.IntN(6))
 			}
+		})
+	}
+}
+
+func TestAFewClientsThatLeftShedNothingOnceTheLeaderIsLost(t *testing.T) {
+	for name, lost := range map[string]int{"at the deputy": 1, "at the follower": 2} {
+		t.Run(name, func(t *testing.T) {
+			c, b := newCluster(t, setup{balancers: 3, engines: 1})
+			for i := range 400 {
+				if i%20 != 19 {
+					b[2].serve(b[2].chat(i))
+					continue
+				}
+				a := b[2].send(b[2].chat(i), nil)
+				c.pass(2 * time.Second)
+				a.Abandon()
+			}
+			c.pass(settle)
+			for _, each := range b[:lost] {
+				each.kill()
+			}
+			c.elect(b[lost:]...)
+			c.pass(settle)
+			long := b[2].chat("long")
+			long.PromptTokens = 1_000_000
+			b[2].send(long, nil)
+			b[2].send(b[2].chat("behind it"), nil)
 		})
 	}
 }

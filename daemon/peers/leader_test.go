@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"warmpath/daemon/peers"
+	"warmpath/daemon/peers/wire"
 	"warmpath/guards/admission"
 	"warmpath/guards/health"
 	"warmpath/scheduler"
@@ -135,6 +136,30 @@ func TestARecallReachesRequestsThatWaitAtTheLeader(t *testing.T) {
 	b[1].Node.Recall(func(*scheduler.Request) bool { return true })
 	if c.want(scheduler.ErrRecalled, a); a.Queued < time.Second || b[0].scheduler.Queued() != 0 {
 		t.Errorf("it waited %v, and the leader has %d queued", a.Queued, b[0].scheduler.Queued())
+	}
+}
+
+func TestAnExplanationCountsEveryBalancersOpenRequests(t *testing.T) {
+	_, b := newCluster(t, setup{balancers: 3, engines: 1})
+	for i, through := range b {
+		through.send(through.chat(i), nil)
+	}
+	if x := b[0].Node.Explain(b[0].chat("next")); x.Candidates[0].Inflight != 3 {
+		t.Errorf("got %+v", x.Candidates)
+	}
+}
+
+func TestARequestThatMayNotWaitForCacheRoomSaysSoToTheLeader(t *testing.T) {
+	c, b := newCluster(t, setup{balancers: 2, engines: 1})
+	var r recorder
+	c.network.Tap = func(frame []byte) { r.Send(bytes.Clone(frame)) }
+	for _, exempt := range []bool{false, true} {
+		req := b[1].chat(exempt)
+		req.NoCacheWait, r.got = exempt, nil
+		b[1].serve(req)
+		if !slices.ContainsFunc(r.got, func(m wire.Message) bool { ask, ok := m.(*wire.Ask); return ok && ask.NoCacheWait == exempt }) {
+			t.Errorf("no Ask has NoCacheWait %t", exempt)
+		}
 	}
 }
 

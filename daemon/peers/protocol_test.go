@@ -8,6 +8,7 @@ import (
 
 	"warmpath/daemon/peers"
 	"warmpath/daemon/peers/wire"
+	"warmpath/guards/quota"
 )
 
 // A recorder is a Conn whose other end is the test.
@@ -77,7 +78,7 @@ func scriptedLeader(t *testing.T) (*cluster, *balancer, peers.Receiver) {
 	var receiver peers.Receiver
 	follower := b[0]
 	follower.Node.Close()
-	follower.Node = peers.New(peers.Options{Self: follower.Peer, Scheduler: follower.scheduler, Clock: follower.Host,
+	follower.Node = peers.New(peers.Options{Self: follower.Peer, Scheduler: follower.scheduler, Ledger: follower.ledger, Clock: follower.Host,
 		Dial: func(_ string, r peers.Receiver) peers.Conn {
 			receiver = r
 			return new(recorder)
@@ -111,6 +112,8 @@ func FuzzNode(f *testing.F) {
 	f.Add(frameOf(&wire.Ask{ID: 1, Request: request}, &wire.Ask{ID: 2, Request: request}, &wire.FirstToken{ID: 1}, &wire.End{ID: 1, How: 77}))
 	f.Add(frameOf(&wire.Hold{ID: 1, PredictedTokens: 9, Age: 1 << 50, Request: request}, &wire.Explain{ID: 2, Request: request}, &wire.Withdraw{ID: 1}))
 	f.Add(frameOf(&wire.Fetch{Offset: 1 << 20}, &wire.Queued{ID: 2}, &wire.Refuse{ID: 2, Reason: 99}, &wire.Grant{ID: 2, Affinity: 99}))
+	f.Add(frameOf(&wire.Charge{ID: 1, Tenant: "a", PromptTokens: 9}, &wire.Charge{ID: 2, Tenant: "a", Admitted: true}, &wire.Settle{ID: 1, Tokens: 1 << 30}))
+	f.Add(frameOf(&wire.Balancers{Count: 1 << 30}, &wire.Balance{Tenant: "a", Used: wire.Used{Tokens: 1 << 63}}, &wire.Charged{ID: 3, Refused: 99}))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		c, follower, leader := scriptedLeader(t)
 		var known []byte
@@ -121,6 +124,9 @@ func FuzzNode(f *testing.F) {
 		leader.Receive(frameOf(&wire.Welcome{Version: wire.Version}, &wire.Pong{}))
 		follower.submit(follower.chat(0))
 		follower.endpoints[0].SetLimit(1)
+		follower.ledger.Configure(map[string]quota.Limits{"a": {OpenRequests: 2, TokensPerMinute: 1000}}, 0)
+		account, pass, verdicts := follower.ledger.Account("a"), new(quota.Pass), 0
+		follower.Node.Charge(account, quota.Demand{PromptTokens: 10}, pass, func(quota.Verdict) { verdicts++ })
 		session := follower.Node.Accept(new(recorder))
 		for _, frame := range [][]byte{frameOf(hello), known, frame} {
 			session.Receive(frame)
@@ -128,6 +134,12 @@ func FuzzNode(f *testing.F) {
 			c.pass(latency)
 		}
 		session.Closed(nil)
+		c.pass(longestWait)
+		pass.Settle(0)
+		account.Adopt(quota.Demand{}, true, new(quota.Pass)) // With this, one more open request would reach the limit.
+		if account.SetUsed(quota.Used{}); verdicts != 1 || account.Open() != 1 || account.Check(quota.Demand{}).Refused != quota.None {
+			t.Errorf("the charge got %d verdicts, and leaves %+v", verdicts, account.Check(quota.Demand{}))
+		}
 	})
 }
 

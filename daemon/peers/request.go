@@ -64,6 +64,8 @@ func (r *request) findElection() string {
 
 func (r *request) age() time.Duration { return r.node.clock.Now() - r.arrived }
 
+func (r *request) noCacheWait() bool { return r.about.NoCacheWait || r.node.retired }
+
 // dispatch gives the request to the leader if that answers, and otherwise to the scheduler here.
 func (r *request) dispatch() {
 	p := r.node.pathFor(r.findElection())
@@ -72,7 +74,7 @@ func (r *request) dispatch() {
 		return
 	}
 	m := &wire.Ask{ID: r.node.newID(), Request: r.about}
-	m.Waited, m.NoCacheWait = r.age(), r.node.retired
+	m.Waited, m.NoCacheWait = r.age(), r.noCacheWait()
 	if r.claimTrial() {
 		m.Candidates, m.NoCacheWait, m.ReadyOnly = appendEndpoint(nil, r.trial), true, false
 	} else if m.Candidates = usable(&r.ask); len(m.Candidates) == 0 {
@@ -100,7 +102,7 @@ func (r *request) claimTrial() bool {
 func (r *request) waitHere(p path) {
 	n := r.node
 	r.route, r.id = p.route, n.newID()
-	r.ask.Waited, r.ask.Led, r.ask.NoCacheWait = r.age(), p.led, n.retired
+	r.ask.Waited, r.ask.Led, r.ask.NoCacheWait = r.age(), p.led, r.noCacheWait()
 	r.leave = n.opts.Scheduler.Submit(&r.ask, r.ticket, func(err error) { n.post(func() { r.decidedHere(err) }) })
 }
 
