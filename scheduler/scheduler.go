@@ -227,7 +227,7 @@ func (s *Scheduler) Acquire(ctx context.Context, req *Request, t *Ticket) error 
 	case <-ctx.Done():
 		s.room.leave(w, ctx.Err())
 		if <-outcome == nil {
-			t.end(unsent)
+			t.Cancel()
 			if t.Trial {
 				t.Trial = false
 				t.Endpoint.health.EndTrial()

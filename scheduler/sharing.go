@@ -56,19 +56,6 @@ func (j *job) balancers() int {
 	return j.settings.Balancers
 }
 
-// An Ending is how an attempt ended.
-type Ending = ending
-
-// The endings of Release, Abandon, Fail and Cancel. Dropped is that of a guest whose outcome will
-// never be known: its prompt stays cached, and nothing is held against the engine or its clients.
-const (
-	Served    = served
-	Abandoned = abandoned
-	Failed    = failed
-	Unsent    = unsent
-	Dropped   = dropped
-)
-
 // An Observer hears what is reported to a Ticket, on the reporter's goroutine. It must not block.
 type Observer interface {
 	FirstToken()

@@ -116,31 +116,33 @@ func (t *Ticket) Output(tokens int) {
 	t.outputTokens.Store(int32(min(max(tokens, 0), maxOutputTokens)))
 }
 
-// An ending is how an attempt ended.
-type ending int
+// An Ending is how an attempt ended.
+type Ending int
 
+// The endings of Release, Abandon, Fail and Cancel. Dropped is that of a guest whose outcome will
+// never be known: its prompt stays cached, and nothing is held against the engine or its clients.
 const (
-	served ending = iota
-	abandoned
-	failed
-	unsent
-	dropped
+	Served Ending = iota
+	Abandoned
+	Failed
+	Unsent
+	Dropped
 )
 
 // Release gives up the place of an attempt that succeeded.
-func (t *Ticket) Release() { t.end(served) }
+func (t *Ticket) Release() { t.end(Served) }
 
 // Abandon is Release for a request whose client has gone.
-func (t *Ticket) Abandon() { t.end(abandoned) }
+func (t *Ticket) Abandon() { t.end(Abandoned) }
 
 // Fail is Release for an attempt that failed, with any status. The prompt is no longer believed cached
 // there, and the attempt stays in the endpoint's price for as long as a successful one would have.
-func (t *Ticket) Fail() { t.end(failed) }
+func (t *Ticket) Fail() { t.end(Failed) }
 
 // Cancel is Release for an attempt that was never sent.
-func (t *Ticket) Cancel() { t.end(unsent) }
+func (t *Ticket) Cancel() { t.end(Unsent) }
 
-func (t *Ticket) end(how ending) {
+func (t *Ticket) end(how Ending) {
 	if t.lease.Release() == 0 || t.unlimited {
 		return
 	}
@@ -155,7 +157,7 @@ func (t *Ticket) end(how ending) {
 		e.prefill.EndUnstreamed(now, min(t.prefillTime, t.unstreamedUntil-now), e.gauge.Load().Requests() == 0)
 	}
 	switch how {
-	case served:
+	case Served:
 		t.noteServed()
 		if t.start.Tokens == 0 {
 			t.noteAnswered(now) // it was not streamed
@@ -166,15 +168,15 @@ func (t *Ticket) end(how ending) {
 			t.workload.answered(seen, t.promptTokens, max(chain.Tokens(seen.SeenBlocks, t.promptTokens)-t.BestTokens, 0))
 		}
 		t.learn(now)
-	case abandoned:
+	case Abandoned:
 		t.learn(now)
 		t.countAbandoned(now)
-	case dropped:
+	case Dropped:
 		t.learn(now)
-	case failed:
+	case Failed:
 		t.forget()
 		t.countFailed(now)
-	case unsent:
+	case Unsent:
 		t.forget()
 	}
 	if t.undo != nil {
