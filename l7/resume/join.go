@@ -103,7 +103,7 @@ func (t *Transcript) checkText(c *chunk) error {
 		return inexact("the next engine took content for reasoning")
 	}
 	if t.terms.By != dialect.ByIDs {
-		if said := t.texts[f]; len(said) > 0 && len(text) > len(said) && text[:len(said)] == string(said) {
+		if said := string(t.texts[f]); t.repeats(text, said) || t.repeats(text, trimLeft(said)) {
 			return inexact("the next engine repeats the answer's start")
 		}
 		return nil
@@ -121,6 +121,12 @@ func (t *Transcript) checkText(c *chunk) error {
 	}
 	j.owed += dropped
 	return nil
+}
+
+// repeats reports whether a continuation's first text begins with all that was said. Only a single token may
+// simply have come twice.
+func (t *Transcript) repeats(text, said string) bool {
+	return said != "" && strings.HasPrefix(text, said) && (len(text) > len(said) || t.carried > 1)
 }
 
 // explain reports whether raw, the text of a continuation's first tokens, accounts for its first chunk. dropped is

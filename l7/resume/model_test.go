@@ -132,7 +132,7 @@ func (m *model) generate(body []byte) (events []string) {
 				delta[key], sent[i] = parts[i][len(sent[i]):], parts[i]
 			}
 		}
-		if text, ok := delta["content"].(string); ok && m.echoes && id == start {
+		if text, _ := delta["content"].(string); m.echoes && id == start {
 			delta["content"] = before + text
 		}
 		if arguments, ok := delta["tool_calls"]; ok {

@@ -41,7 +41,7 @@ func readTerms(route *openai.Route, body []byte, how dialect.Continuation) (t *t
 		case "stream":
 			streamed = bytes.Equal(value, yes)
 		case "seed":
-			seeded = !bytes.Equal(value, null) && value[0] != '-'
+			seeded = !bytes.Equal(value, null) && string(value) != "-1"
 		case "temperature":
 			greedy = isZero(value)
 		default:

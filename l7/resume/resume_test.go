@@ -100,6 +100,8 @@ func TestDoubtCuts(t *testing.T) {
 	}{
 		"ids are ignored":                 {dialect.VLLM, "a¦ b¦ c", "", 3, func(m *model) { m.ignoresStart = true }},
 		"the last message is closed":      {dialect.SGLang, "a¦ b¦ c", "", 3, func(m *model) { m.ignoresStart = true }},
+		"only the start is sent again":    {dialect.LlamaCpp, "a¦ b¦ c", "", 4, func(m *model) { m.echoes = true }},
+		"the start is sent again trimmed": {dialect.LlamaCpp, "\n¦a¦ b¦ c", "", 4, func(m *model) { m.echoes, m.script[1] = true, "" }},
 		"the start is sent again":         {dialect.LlamaCpp, "a¦ b¦ c", "", 3, func(m *model) { m.echoes = true }},
 		"reasoning is taken for content":  {dialect.VLLM, thought, "", 3, func(m *model) { m.forgetful = true }},
 		"the rest of the reasoning drops": {dialect.VLLM, thought, "", 3, func(m *model) { m.deaf = true }},
@@ -125,14 +127,14 @@ func TestDoubtCuts(t *testing.T) {
 func TestWhatCannotBeContinued(t *testing.T) {
 	for _, more := range []string{
 		`,"n":2`, `,"stream":false`, `,"echo":true`, `,"logprobs":true`, `,"return_token_ids":true`, `,"use_beam_search":true`,
-		`,"presence_penalty":1.5`, `,"seed":7`, `,"max_tokens":"9"`, `,"include_reasoning":false`, `,"truncate_prompt_tokens":5`,
+		`,"presence_penalty":1.5`, `,"seed":7`, `,"seed":-7`, `,"max_tokens":"9"`, `,"include_reasoning":false`, `,"truncate_prompt_tokens":5`,
 		`,"stop":[1]`, `,"stop":"` + strings.Repeat("s", maxStopBytes+1) + `"`, `,"prompt":["a","b"]`,
 	} {
 		if sent, transcript := newModel(dialect.VLLM, "").begin(chat(more)); transcript != nil || string(sent) != chat(more) {
 			t.Errorf("%s is followed, as %s", more, sent)
 		}
 	}
-	for _, more := range []string{`,"n":1,"logprobs":null,"presence_penalty":0.0`, `,"seed":7,"temperature":0`, `,"stop":"x"`, `,"prompt":[1,2]`} {
+	for _, more := range []string{`,"n":1,"logprobs":null,"presence_penalty":0.0`, `,"seed":7,"temperature":0`, `,"seed":-1`, `,"stop":"x"`, `,"prompt":[1,2]`} {
 		if _, transcript := newModel(dialect.VLLM, "").begin("\ufeff" + chat(more)); transcript == nil {
 			t.Errorf("%s is not followed", more)
 		}
@@ -184,6 +186,38 @@ func TestAFaultIsHeldUntilTheAnswerIsAbandoned(t *testing.T) {
 	}
 }
 
+// A body can end properly anywhere, if it ends with its connection or a proxy has framed it anew.
+func TestAnEventWithoutItsBlankLineIsNeverFollowedByAnother(t *testing.T) {
+	for _, engine := range makes {
+		m, body := newModel(engine, "a¦ b¦ c"), chat(withUsage)
+		events := m.generate([]byte(body))
+		want := read(strings.Join(events, ""))
+		for cut := 2; cut <= len(events); cut++ {
+			for lost := 1; lost <= 2; lost++ {
+				m.requests = 0
+				sent, first := m.begin(body)
+				stream := strings.Join(m.generate(sent)[:cut], "")
+				out, _ := first.Sift([]byte(stream[:len(stream)-lost]), true)
+				got := string(out)
+				if first.Whole() {
+					if read(got).Content != want.Content || strings.Count(got, "data:") != cut {
+						t.Errorf("%s, %d events: the client got %q", engine, cut, got)
+					}
+					continue
+				}
+				sent, next, err := first.Continue([]byte(body), m.decode)
+				if err != nil {
+					t.Fatal(err)
+				}
+				out, _ = next.Sift([]byte(strings.Join(m.generate(sent), "")), true)
+				if got += string(out); !reflect.DeepEqual(read(got), want) {
+					t.Errorf("%s, %d events: the client got %q", engine, cut, got)
+				}
+			}
+		}
+	}
+}
+
 func TestAnEndlessEventIsAFault(t *testing.T) {
 	_, transcript := newModel(dialect.VLLM, "").begin(chat(""))
 	for piece := make([]byte, 1<<20); transcript.Size() <= 2*maxEventBytes && transcript.Fault() == nil; {
@@ -203,6 +237,7 @@ func FuzzSift(f *testing.F) {
 		sent, _ := m.begin(body)
 		stream := strings.Join(m.generate(sent), "")
 		f.Add([]byte(stream), uint8(i), uint8(7))
+		f.Add([]byte(strings.TrimSpace(strings.Join(m.generate(sent)[:2], ""))), uint8(i), uint8(7))
 		f.Add([]byte(": hi\r\n\r\n"+strings.ReplaceAll(stream, "\n\n", "\r\n\r\n")), uint8(i), uint8(1))
 		f.Add([]byte(`data: {"usage":{"prompt_tokens":2,"completion_tokens":1},"timings":1,"choices":[{"text":"\u00e9"},{}]}`+"\n\nevent: x\n\n"), uint8(i), uint8(3))
 	}
@@ -223,6 +258,9 @@ func FuzzSift(f *testing.F) {
 					out, _ := transcript.Sift(piece, false)
 					got = append(got, out...)
 					clear(piece)
+				}
+				if out, _ := transcript.Sift(nil, true); transcript.Resumable() {
+					got = append(got, out...)
 				}
 				if transcript.Resumable() && transcript.join == nil {
 					if next, _, err := transcript.Continue([]byte(body), decode); err == nil && !bytes.HasSuffix(next, []byte("}")) {

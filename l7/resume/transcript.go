@@ -179,7 +179,13 @@ func scratch(buffer []byte) []byte {
 func (t *Transcript) end() {
 	if last := t.partial; len(last) > 0 && t.fault == nil {
 		// A client would take an event that lacks only its blank line. Any other may hold what it must not see.
-		if data := dataOf(last); string(data) == "[DONE]" || new(chunk).parse(last, data) || openai.ErrorStatus(data) != 0 {
+		data := dataOf(last)
+		isChunk := new(chunk).parse(last, data)
+		if isChunk && !t.abandoned && !t.finished {
+			// Another engine's events may follow.
+			last = append(bytes.TrimRight(last, "\r\n"), "\n\n"...)
+		}
+		if isChunk || string(data) == "[DONE]" || openai.ErrorStatus(data) != 0 {
 			t.read(last)
 		}
 		t.partial = nil
