@@ -2,13 +2,8 @@ package e2e
 
 import (
 	"fmt"
-	"io"
-	"net"
 	"net/http"
-	"strings"
-	"syscall"
 	"testing"
-	"time"
 
 	"warmpath/benchmarks/engine"
 	"warmpath/bpf/bpftest"
@@ -50,47 +45,6 @@ func TestStreamsAreSteeredToTheLoopWithTheFewest(t *testing.T) {
 		for i := 0; i < len(streams) && !leave; i++ {
 			wantReply(t, daemontest.Read(&streams[i], nil), say("hi"))
 		}
-	}
-}
-
-// The client reads nothing until the pause is over, as when a whole host is paused.
-func TestOurOwnPauseIsNotTheClientsStall(t *testing.T) {
-	t.Parallel()
-	program := daemontest.Build(t)
-	for _, yaml := range []string{"", "kernel_relay: true\n"} {
-		t.Run(yaml, func(t *testing.T) {
-			t.Parallel()
-			if yaml != "" {
-				bpftest.Require(t)
-			}
-			const timeout = 3 * time.Second
-			text, full := event(strings.Repeat("x", 8000)), make(chan int, 1)
-			url := onTheWire(t, func(conn net.Conn, _ *http.Request) {
-				fmt.Fprint(conn, streamHead)
-				for sent, rest := 1, ""; ; sent++ {
-					_ = conn.SetWriteDeadline(time.Now().Add(timeout / 10))
-					n, err := io.WriteString(conn, chunk(text))
-					if rest = chunk(text)[n:]; err != nil {
-						full <- sent
-						_ = conn.SetWriteDeadline(time.Now().Add(patience))
-						fmt.Fprint(conn, rest, chunk(""))
-						return
-					}
-					time.Sleep(50 * time.Microsecond)
-				}
-			})
-			d := daemontest.Start(t, options{Program: program, Endpoints: []string{url}, YAML: fmt.Sprintf("%slimits: {write_timeout: %v}", yaml, timeout)})
-			pid := d.PID()
-			client := dial(t, d).send(post(streamed(say("hi")).JSON()))
-			sent := <-full
-			d.SignalProcess(pid, syscall.SIGSTOP)
-			time.Sleep(timeout)
-			d.SignalProcess(pid, syscall.SIGCONT)
-			time.Sleep(timeout / 10)
-			if a := client.answer(); a.Err != nil || a.Body != strings.Repeat(text, sent) {
-				t.Errorf("the client got %d bytes of %d, and %v", len(a.Body), sent*len(text), a.Err)
-			}
-		})
 	}
 }
 

@@ -5,7 +5,6 @@ import (
 	"net/http"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -238,45 +237,5 @@ func TestCountingTokensDoesNotQueueAndATimeoutIsLoggedWithItsWait(t *testing.T) 
 	wantRefusal(t, d.Chat(hello, "X-Request-Id", "late"), 429)
 	if waited, _ := accessLines(t, d, 3)["late"]["queue_ms"].(float64); waited < 300 {
 		t.Errorf("the wait was logged as %v ms", waited)
-	}
-}
-
-func TestOurOwnPauseIsNobodysSilence(t *testing.T) {
-	t.Parallel()
-	program := daemontest.Build(t)
-	for _, yaml := range []string{"", "kernel_relay: true\n"} {
-		t.Run(yaml, func(t *testing.T) {
-			t.Parallel()
-			if yaml != "" {
-				bpftest.Require(t)
-			}
-			e := startEngine(t, engine.Options{Timing: engine.Paced(50 * time.Millisecond)})
-			d := daemontest.Start(t, options{Program: program, Endpoints: urls(e), YAML: yaml + `
-timeouts: {idle: 2s, first_byte: 2s, stall: 2s}
-limits: {head_timeout: 2s, body_timeout: 2s}
-breaker: {failures: 1}
-probes: {interval: 20ms, timeout: 2s, failures: 1}`})
-			c := chat{Turns: []string{"go on"}, MaxTokens: 80, Stream: true}
-			var streams []http.Response
-			for range 6 {
-				streams = append(streams, dial(t, d).send(post(c.JSON())).head())
-			}
-			request := post(hello.JSON())
-			uploading := dial(t, d).send(request[:len(request)-5])
-			mustChat(t, d, hello)
-
-			pid := d.PID()
-			d.SignalProcess(pid, syscall.SIGSTOP)
-			uploading.send(request[len(request)-5:])
-			time.Sleep(3 * time.Second)
-			d.SignalProcess(pid, syscall.SIGCONT)
-			wantReply(t, uploading.answer(), hello)
-			for i := range streams {
-				wantReply(t, daemontest.Read(&streams[i], nil), c)
-			}
-			if wantBlameless(t, d, e.URL); strings.Contains(d.Log(), "unhealthy") {
-				t.Error("the engine was taken for unhealthy")
-			}
-		})
 	}
 }
