@@ -13,12 +13,18 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"warmpath/benchmarks/engine"
-	"warmpath/daemon/daemontest"
 )
 
 const resuming = "streams: {resume: true}\nbreaker: {failures: 100}\n"
+
+// stories holds a streamed request for each route that can be continued.
+var stories = map[string]string{
+	chatPath:        streamed(say("Tell a story.")).JSON(),
+	completionsPath: `{"model":"demo","prompt":"Once upon a time","max_tokens":8,"stream":true,"stream_options":{"include_usage":true}}`,
+}
 
 func resumed(d *balancer, outcome string) int {
 	return int(d.Metric("warmpath_streams_resumed_total", `outcome="`+outcome+`"`))
@@ -37,6 +43,24 @@ func wantSameStream(t *testing.T, d *balancer, got answer, flavor engine.Flavor,
 	}
 }
 
+// addressesOf makes several endpoints of one engine, so that its faults hit them in whatever order they are tried.
+func addressesOf(t *testing.T, e *engine.Server, n int) (addresses []string) {
+	target, err := url.Parse(e.URL)
+	must(t, err)
+	relay := httputil.NewSingleHostReverseProxy(target)
+	relay.ErrorLog = log.New(io.Discard, "", 0)
+	for range n {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			// Otherwise the response's head closes the request's body, which the relay may still be reading.
+			_ = http.NewResponseController(w).EnableFullDuplex()
+			relay.ServeHTTP(w, r)
+		}))
+		t.Cleanup(server.Close)
+		addresses = append(addresses, server.URL)
+	}
+	return addresses
+}
+
 func TestAStreamOutlivesItsEngines(t *testing.T) {
 	t.Parallel()
 	for _, flavor := range []engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp} {
@@ -46,27 +70,13 @@ func TestAStreamOutlivesItsEngines(t *testing.T) {
 			}
 			t.Run(fmt.Sprint(flavor, " ", name), func(t *testing.T) {
 				t.Parallel()
-				// One engine has three addresses, so that the first two fail in whatever order they are tried.
 				e := startEngine(t, engine.Options{Flavor: flavor})
-				target, err := url.Parse(e.URL)
-				must(t, err)
-				relay := httputil.NewSingleHostReverseProxy(target)
-				relay.ErrorLog = log.New(io.Discard, "", 0)
-				var addresses []string
-				for range 3 {
-					server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-						// Otherwise the response's head closes the request's body, which the relay may still be reading.
-						_ = http.NewResponseController(w).EnableFullDuplex()
-						relay.ServeHTTP(w, r)
-					}))
-					t.Cleanup(server.Close)
-					addresses = append(addresses, server.URL)
+				yaml := resuming + "log: {level: debug}\n"
+				if fault.Stall {
+					yaml += "timeouts: {idle: 2s}"
 				}
-				d := front(t, resuming+"timeouts: {idle: 2s}\nlog: {level: debug}", addresses...)
-				for path, body := range map[string]string{
-					daemontest.ChatPath: streamed(say("Tell a story.")).JSON(),
-					"/v1/completions":   `{"model":"demo","prompt":"Once upon a time","max_tokens":8,"stream":true,"stream_options":{"include_usage":true}}`,
-				} {
+				d := front(t, yaml, addressesOf(t, e, 3)...)
+				for path, body := range stories {
 					fault.Path, fault.AfterTokens, fault.Count = path, 3, 2
 					e.Inject(fault)
 					wantSameStream(t, d, d.Post(path, body), flavor, path, body)
@@ -79,6 +89,84 @@ func TestAStreamOutlivesItsEngines(t *testing.T) {
 	}
 }
 
+func TestASplitsStreamGoesOnFromAnotherDecodeEngine(t *testing.T) {
+	t.Parallel()
+	link := new(engine.Link)
+	prefill, decode := startEngine(t, engine.Options{Link: link, Role: engine.Prefill}), startEngine(t, engine.Options{Link: link, Role: engine.Decode})
+	yaml := fmt.Sprintf("%sendpoints:\n  - {url: %s, role: prefill}\n", resuming, prefill.URL)
+	decodes := addressesOf(t, decode, 2)
+	for _, address := range decodes {
+		yaml += fmt.Sprintf("  - {url: %s, role: decode}\n", address)
+	}
+	d := front(t, yaml)
+	for path, body := range stories {
+		decode.Inject(engine.Fault{Path: path, AfterTokens: 3, Cut: true, Count: 1})
+		wantSameStream(t, d, d.Post(path, body), engine.VLLM, path, body)
+		// The prefill's blocks can be fetched only once.
+		if seen := decode.Seen(path); len(prefill.Seen(path)) != 1 || len(seen) != 2 || !seen[0].Transferred || strings.Contains(string(seen[1].Body), "remote") {
+			t.Errorf("%s: the prefill had %d requests, and the decodes %+v", path, len(prefill.Seen(path)), seen)
+		}
+	}
+	for _, address := range append(decodes, prefill.URL) {
+		waitLoad(t, d, address, 0)
+	}
+	wantBlameless(t, d, prefill.URL)
+}
+
+func TestSGLangsSplitIsNotFollowed(t *testing.T) {
+	t.Parallel()
+	h := startHalves(t, "sglang", 2, engine.Options{}, resuming)
+	for _, e := range h.decode {
+		e.Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Cut: true})
+	}
+	got := h.Post(chatPath, stories[chatPath])
+	if got.Err == nil || got.Text() != engine.Reply("Tell a story.", 3) || resumed(h.balancer, "not_resumable") != 1 {
+		t.Errorf("the client got %s", show(got))
+	}
+}
+
+func TestAContinuationStaysItsTenants(t *testing.T) {
+	t.Parallel()
+	const policy = resuming + "aliases: {assistant: demo}\nmodels: {demo: {fallback: [other]}}\n" +
+		"tenants: {product: {models: [assistant], isolate: true, max_requests: 1, requests_per_minute: 1}}\n"
+	for _, flavor := range []engine.Flavor{engine.VLLM, engine.SGLang, engine.LlamaCpp} {
+		t.Run(string(flavor), func(t *testing.T) {
+			t.Parallel()
+			e, other := startEngine(t, engine.Options{Flavor: flavor}), startEngine(t, engine.Options{Flavor: flavor, Models: []string{"other"}})
+			d := frontTeams(t, policy, append(addressesOf(t, e, 2), other.URL)...)
+			if flavor == engine.VLLM {
+				d = speakHTTP2(d)
+			}
+			c := forModel("assistant", streamed(say("Tell a story.")))
+			lift := e.Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true, Cut: true, Count: 1})
+			finish := startStream(t, d, c.JSON(), product...)
+			// After any change of the fleet, the continuation is planned anew.
+			_, err := d.Admin.Drain(t.Context(), other.URL)
+			must(t, err)
+			_, err = d.Admin.Undrain(t.Context(), other.URL)
+			must(t, err)
+			lift()
+			wantReply(t, finish(), c)
+
+			seen := e.Seen(chatPath)
+			if len(seen) != 2 {
+				t.Fatalf("the engine had %d requests", len(seen))
+			}
+			first, second := fields(t, seen[0].Body), fields(t, seen[1].Body)
+			if first["cache_salt"] == "" || second["cache_salt"] != first["cache_salt"] || second["model"] != `"demo"` || seen[1].Header.Get("Authorization") != "" {
+				t.Errorf("after %s the engine got %s with %v", seen[0].Body, seen[1].Body, seen[1].Header)
+			}
+			wantUntouched(t, other)
+			waitOpen(t, d, "product", 0)
+			for kind, tokens := range map[string]int{"prompt": seen[0].PromptTokens, "output": c.MaxTokens} {
+				eventually(t, fmt.Sprint(tokens, " ", kind, " tokens"), func() bool {
+					return int(d.Metric("warmpath_tenant_tokens_total", `{tenant="product",model="demo",kind="`+kind+`"}`)) == tokens
+				})
+			}
+		})
+	}
+}
+
 func TestAStreamThatCannotGoOnIsCutAsEver(t *testing.T) {
 	t.Parallel()
 	story := streamed(chat{Turns: []string{"Tell a story."}, MaxTokens: 20}).JSON()
@@ -87,12 +175,12 @@ func TestAStreamThatCannotGoOnIsCutAsEver(t *testing.T) {
 		yaml, path, body, outcome string
 		tokens                    int
 	}{
-		"several samples":   {resuming, daemontest.ChatPath, with(story, `"n":2`), "not_resumable", 3},
-		"structured output": {resuming, daemontest.ChatPath, with(story, `"response_format":{"type":"json_object"}`), "not_resumable", 3},
+		"several samples":   {resuming, chatPath, with(story, `"n":2`), "not_resumable", 3},
+		"structured output": {resuming, chatPath, with(story, `"response_format":{"type":"json_object"}`), "not_resumable", 3},
 		"Messages":          {resuming, "/v1/messages", story, "not_resumable", 0},
-		"no more attempts":  {resuming + "retries: {attempts: 2}", daemontest.ChatPath, story, "no_endpoint", 6},
-		"no room":           {resuming + "limits: {body_bytes: 64KiB, buffered_bytes: 64KiB}", daemontest.ChatPath, story + strings.Repeat(" ", 20<<10), "no_room", 3},
-		"no setting":        {"", daemontest.ChatPath, story, "", 3},
+		"no more attempts":  {resuming + "retries: {attempts: 2}", chatPath, story, "no_endpoint", 6},
+		"no room":           {resuming + "limits: {body_bytes: 64KiB, buffered_bytes: 64KiB}", chatPath, story + strings.Repeat(" ", 20<<10), "no_room", 3},
+		"no setting":        {"", chatPath, story, "", 3},
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
@@ -139,8 +227,8 @@ func TestAnErrorEventReachesTheClientIfNoEngineGoesOn(t *testing.T) {
 }
 
 // startStream returns once a chat has its first event.
-func startStream(t *testing.T, d *balancer, body string) (finish func() answer) {
-	response, err := d.Open(t.Context(), http.MethodPost, d.URL+daemontest.ChatPath, body)
+func startStream(t *testing.T, d *balancer, body string, header ...string) (finish func() answer) {
+	response, err := d.Open(t.Context(), http.MethodPost, d.URL+chatPath, body, header...)
 	must(t, err)
 	t.Cleanup(func() { response.Body.Close() })
 	events := bufio.NewReader(response.Body)
@@ -155,7 +243,7 @@ func startStream(t *testing.T, d *balancer, body string) (finish func() answer) 
 func TestDrainMovesStreams(t *testing.T) {
 	t.Parallel()
 	fleet := startEngines(t, 2, engine.Options{})
-	fleet[0].Inject(engine.Fault{Path: daemontest.ChatPath, AfterTokens: 3, Stall: true})
+	fleet[0].Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true})
 	b := install(t, fmt.Sprintf("endpoints: [%s, %s]\n", fleet[0].URL, fleet[1].URL))
 	if output, err := b.Command("drain", fleet[0].URL, "--move").CombinedOutput(); err == nil || !strings.Contains(string(output), "needs streams.resume") {
 		t.Fatalf("without the setting: %v: %s", err, output)
@@ -169,18 +257,18 @@ func TestDrainMovesStreams(t *testing.T) {
 	// The process that an upgrade replaced moves its streams too.
 	b.Run("upgrade")
 	b.Run("drain", fleet[0].URL, "--move", "--wait")
-	wantSameStream(t, b, finish(), engine.VLLM, daemontest.ChatPath, body)
+	wantSameStream(t, b, finish(), engine.VLLM, chatPath, body)
 	eventually(t, "the drained engine to stop generating", func() bool { return fleet[0].Inflight() == 0 })
 }
 
 func TestAStreamThatCannotMoveFinishesWhereItIs(t *testing.T) {
 	t.Parallel()
 	engines := startEngines(t, 2, engine.Options{})
-	release := engines[0].Inject(engine.Fault{Path: daemontest.ChatPath, AfterTokens: 3, Stall: true})
+	release := engines[0].Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true})
 	// This engine begins the answer again, as one would that ignores the ids.
 	again, err := json.Marshal(map[string]any{"prompt_token_ids": []int{1}, "choices": []any{map[string]any{"delta": map[string]string{"content": "wrong"}}}})
 	must(t, err)
-	engines[1].Inject(engine.Fault{Path: daemontest.ChatPath, Raw: "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: " + string(again) + "\n\n"})
+	engines[1].Inject(engine.Fault{Path: chatPath, Raw: "HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: " + string(again) + "\n\n"})
 	d := front(t, resuming, urls(engines...)...)
 	_, err = d.Admin.Drain(t.Context(), engines[1].URL)
 	must(t, err)
@@ -190,28 +278,61 @@ func TestAStreamThatCannotMoveFinishesWhereItIs(t *testing.T) {
 	must(t, err)
 	_, err = d.Admin.DrainAndMove(t.Context(), engines[0].URL)
 	must(t, err)
-	eventually(t, "the move to be tried", func() bool { return len(engines[1].Seen(daemontest.ChatPath)) == 1 })
+	eventually(t, "the move to be tried", func() bool { return len(engines[1].Seen(chatPath)) == 1 })
 	release()
-	wantSameStream(t, d, finish(), engine.VLLM, daemontest.ChatPath, body)
+	wantSameStream(t, d, finish(), engine.VLLM, chatPath, body)
 	if d.Metric("warmpath_streams_resumed_total") != 0 {
 		t.Error("a stream that stayed was counted")
+	}
+}
+
+func TestAStreamDoesNotQueueToMove(t *testing.T) {
+	t.Parallel()
+	engines := startEngines(t, 2, engine.Options{Timing: engine.Paced(20 * time.Millisecond)})
+	d := front(t, resuming+"endpoint_defaults: {max_requests: 1}\nqueue: {timeout: 1h}", urls(engines...)...)
+	_, err := d.Admin.Drain(t.Context(), engines[0].URL)
+	must(t, err)
+	defer holdStream(t, d, engines[1], "demo")()
+	_, err = d.Admin.Undrain(t.Context(), engines[0].URL)
+	must(t, err)
+	lift := engines[0].Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true})
+	finish := startStream(t, d, stories[chatPath])
+	_, err = d.Admin.DrainAndMove(t.Context(), engines[0].URL)
+	must(t, err)
+	lift()
+	waitLoad(t, d, engines[0].URL, 0)
+	wantSameStream(t, d, finish(), engine.VLLM, chatPath, stories[chatPath])
+}
+
+func TestASilentStreamWithNowhereToMoveTimesOut(t *testing.T) {
+	t.Parallel()
+	e := startEngine(t, engine.Options{})
+	e.Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true})
+	// The move is tried each second.
+	d := front(t, resuming+"timeouts: {idle: 2500ms}", e.URL)
+	finish := startStream(t, d, stories[chatPath])
+	_, err := d.Admin.DrainAndMove(t.Context(), e.URL)
+	must(t, err)
+	eventually(t, "the stream to be given up", func() bool { return resumed(d, "no_endpoint") == 1 })
+	if got := finish(); got.Err == nil || got.Text() != engine.Reply("Tell a story.", 3) {
+		t.Errorf("the client got %s", show(got))
 	}
 }
 
 func TestAClientCanLeaveWhileItsStreamIsResumed(t *testing.T) {
 	t.Parallel()
 	engines := startEngines(t, 2, engine.Options{})
-	engines[0].Inject(engine.Fault{Path: daemontest.ChatPath, AfterTokens: 3, Stall: true, Cut: true})
-	engines[1].Inject(engine.Fault{Path: daemontest.ChatPath, Stall: true})
+	engines[0].Inject(engine.Fault{Path: chatPath, AfterTokens: 3, Stall: true, Cut: true})
+	engines[1].Inject(engine.Fault{Path: chatPath, Stall: true})
 	d := front(t, resuming, urls(engines...)...)
 	_, err := d.Admin.Drain(t.Context(), engines[1].URL)
 	must(t, err)
-	request := begin(t, d, daemontest.ChatPath, streamed(say("Hi")).JSON())
-	eventually(t, "the first engine to have it", func() bool { return engines[0].Inflight() == 1 })
+	request := begin(t, d, chatPath, streamed(say("Hi")).JSON())
+	eventually(t, "the answer to begin", func() bool { return d.Metric("warmpath_loop_streams") == 1 })
 	_, err = d.Admin.Undrain(t.Context(), engines[1].URL)
 	must(t, err)
 	engines[0].ClearFaults()
-	eventually(t, "the second engine to have it", func() bool { return len(engines[1].Seen(daemontest.ChatPath)) == 1 })
+	eventually(t, "the second engine to have it", func() bool { return len(engines[1].Seen(chatPath)) == 1 })
 	request.leave()
 	eventually(t, "it to stop generating", func() bool { return engines[1].Inflight() == 0 })
 	waitLoad(t, d, engines[1].URL, 0)

@@ -138,7 +138,7 @@ func (d *delivery) continueElsewhere() (_ stream.Step, cut *metrics.Counter) {
 	cut = counters.noEndpoint
 	for last := d.leg; ctx.Err() == nil && x.plan.Continue(ctx, &last.Lease, f.Tokens()); {
 		last = new(leg)
-		if x.plan.Reserve(ctx, router.RoleBoth, &last.Lease) != nil {
+		if !x.plan.ReserveToContinue(ctx, &last.Lease, !d.leg.Finished()) {
 			break
 		}
 		x.prepareCall(ctx, last)

@@ -26,7 +26,7 @@ type continuation struct {
 
 func (c *continuation) begun() bool { return c.make != "" }
 
-// Continue is Retry for an answer that has begun: it reports whether to Reserve an endpoint that could go on
+// Continue is Retry for an answer that has begun: it reports whether to reserve an endpoint that could go on
 // from so many tokens. l has finished, or else its stream is sound and is to move, which counts as no retry.
 func (p *Plan) Continue(ctx context.Context, l *Lease, tokens int) bool {
 	h := &p.history
@@ -45,6 +45,15 @@ func (p *Plan) Continue(ctx context.Context, l *Lease, tokens int) bool {
 		return false
 	}
 	return !l.finished || p.withinLimits(l.outcome.End)
+}
+
+// ReserveToContinue is the Reserve that follows Continue, and reports whether l holds a lease. A stream that
+// moves never waits for one, since its client would get nothing meanwhile.
+func (p *Plan) ReserveToContinue(ctx context.Context, l *Lease, moves bool) bool {
+	err := p.reserve(ctx, turn{role: RoleBoth, noWait: moves}, l)
+	// It may have failed halfway through planning again.
+	p.history.continues.unprepared = err != nil && err != errNoRoom
+	return err == nil
 }
 
 // keepContinuers leaves the candidates that can go on with the answer, and has the scheduler price its longer prompt.

@@ -48,8 +48,12 @@ func (s *Stream) Splice(head *http1.Response, f Filter) Suspended {
 // Restore undoes Splice.
 func (s *Stream) Restore(old Suspended) { s.response = old.response }
 
-// Unpause has a Paused stream go on with the response that it has.
-func (s *Stream) Unpause() Step { return s.sift(nil, s.body.Done()) }
+// Unpause has a Paused stream go on with the response that it has. The engine's silence goes on too, or a
+// stream that kept trying to move would never time out.
+func (s *Stream) Unpause() Step {
+	s.heard = false
+	return s.sift(nil, s.body.Done())
+}
 
 // sift is advance for a response that has a filter.
 func (s *Stream) sift(content []byte, ended bool) Step {
