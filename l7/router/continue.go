@@ -61,6 +61,8 @@ func (p *Plan) keepContinuers() {
 	c := &p.history.continues
 	p.candidates.require(func(o offer) bool { return o.Make == c.make && o.servesWhole() }, cannotContinue)
 	p.ask.PromptTokens = p.prompt.tokens + c.tokens
+	// It is new to every other engine, but its client is in mid-answer.
+	p.ask.NoCacheWait = true
 	if limit := p.decoded.MaxOutputTokens; limit > 0 {
 		p.ask.MaxOutputTokens = max(limit-c.tokens, 1)
 	}
