@@ -71,8 +71,12 @@ func checkRoutes(t *testing.T, d *daemontest.Daemon, vllm *server) {
 		default:
 			answer := d.Do(strings.Replace(method, "ANY", http.MethodGet, 1), d.URL+strings.Replace(path, "{id}", "a", 1), `{"model":"smol"}`)
 			// /v1/responses/render is a 405, because it also spells a response's id.
-			if answer.Status != http.StatusNotFound && answer.Status != http.StatusMethodNotAllowed || answer.Endpoint() != "" {
-				t.Errorf("%s was not refused by warmpath: %d %s", route, answer.Status, answer.Body)
+			want := []int{http.StatusNotFound, http.StatusMethodNotAllowed}
+			if route == "GET /health" {
+				want = []int{http.StatusOK} // warmpath's own, about the fleet
+			}
+			if !slices.Contains(want, answer.Status) || answer.Endpoint() != "" {
+				t.Errorf("%s: got %d %s from %q, want one of %v from warmpath itself", route, answer.Status, answer.Body, answer.Endpoint(), want)
 			}
 		}
 	}
