@@ -82,7 +82,9 @@ func TestLeaderFaults(test *testing.T) {
 	}
 	for random := rand.New(rand.NewPCG(seed, 0)); !t.Failed(); {
 		for _, i := range random.Perm(len(leaderFaults)) {
-			c.suffer(leaderFaults[i], talk, baseline)
+			if !t.Failed() { // The clients stop at a failure, so every later hit rate would be zero.
+				c.suffer(leaderFaults[i], talk, baseline)
+			}
 		}
 		if time.Now().After(end) {
 			break
