@@ -33,6 +33,15 @@ var withheld = map[string]string{
 
 var pathParameter = regexp.MustCompile(`\{\w+\}`)
 
+// isOwnAnswer reports whether warmpath itself gives that status on a withheld route. It has a /health of its
+// own, and /v1/responses/render is a 405, because it also spells a response's id.
+func isOwnAnswer(route string, status int) bool {
+	if route == "GET /health" {
+		return status == http.StatusOK
+	}
+	return status == http.StatusNotFound || status == http.StatusMethodNotAllowed
+}
+
 // checkRoutes takes vLLM's routes from its source, which shows those behind flags, and from a
 // running server, which shows those that its libraries add.
 func checkRoutes(t *testing.T, d *daemontest.Daemon, vllm *server) {
@@ -70,13 +79,8 @@ func checkRoutes(t *testing.T, d *daemontest.Daemon, vllm *server) {
 			allowed++
 		default:
 			answer := d.Do(strings.Replace(method, "ANY", http.MethodGet, 1), d.URL+strings.Replace(path, "{id}", "a", 1), `{"model":"smol"}`)
-			// /v1/responses/render is a 405, because it also spells a response's id.
-			want := []int{http.StatusNotFound, http.StatusMethodNotAllowed}
-			if route == "GET /health" {
-				want = []int{http.StatusOK} // warmpath's own, about the fleet
-			}
-			if !slices.Contains(want, answer.Status) || answer.Endpoint() != "" {
-				t.Errorf("%s: got %d %s from %q, want one of %v from warmpath itself", route, answer.Status, answer.Body, answer.Endpoint(), want)
+			if !isOwnAnswer(route, answer.Status) || answer.Endpoint() != "" {
+				t.Errorf("%s was not withheld by warmpath: %d %s", route, answer.Status, answer.Body)
 			}
 		}
 	}

@@ -92,8 +92,8 @@ func checkSourceRoutes(t *testing.T, withheld map[string]string, folders ...stri
 		switch {
 		case !forwarded:
 			refused++
-			if answer.Status != http.StatusNotFound && answer.Status != http.StatusMethodNotAllowed || e.Count() != before {
-				t.Errorf("%s %s was not refused by warmpath: %d %s", method, path, answer.Status, answer.Body)
+			if !isOwnAnswer(method+" "+path, answer.Status) || e.Count() != before {
+				t.Errorf("%s %s was not withheld by warmpath: %d %s", method, path, answer.Status, answer.Body)
 			}
 		case answer.Endpoint() != "" || route.Is(openai.Local) && (answer.Status == http.StatusOK || e.Count() > before):
 			served++
