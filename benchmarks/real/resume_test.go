@@ -32,13 +32,17 @@ type cutter struct {
 	cut sync.Map
 }
 
+// unkept opens a connection for each request. llama.cpp may close a kept one as it is used again, and the
+// cutter would then add a failure of its own.
+var unkept = &http.Transport{DisableKeepAlives: true}
+
 func newCutter(t *testing.T, engine string) *cutter {
 	target, err := url.Parse(engine)
 	if err != nil {
 		t.Fatal(err)
 	}
 	c, plain := new(cutter), httputil.NewSingleHostReverseProxy(target)
-	plain.ErrorLog = log.New(io.Discard, "", 0)
+	plain.Transport, plain.ErrorLog = unkept, log.New(io.Discard, "", 0)
 	for range 2 {
 		front := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			id, halves := r.Header.Get("X-Request-Id"), 0
@@ -62,7 +66,7 @@ func newCutter(t *testing.T, engine string) *cutter {
 func cutAfter(w http.ResponseWriter, r *http.Request, engine string, halves int) {
 	request, _ := http.NewRequestWithContext(r.Context(), r.Method, engine+r.URL.Path, r.Body)
 	request.Header, request.ContentLength = r.Header, r.ContentLength
-	if response, err := http.DefaultClient.Do(request); err == nil {
+	if response, err := unkept.RoundTrip(request); err == nil {
 		defer response.Body.Close()
 		w.Header().Set("Content-Type", response.Header.Get("Content-Type"))
 		for events := bufio.NewReader(response.Body); halves > 0; halves -= 2 {
@@ -267,13 +271,15 @@ func TestSGLangCutEverywhere(t *testing.T) {
 
 const counting = `{"model":"smol","stream":true,"stream_options":{"include_usage":true},"max_tokens":12,`
 
-// TestLlamaCppResumes runs the real model, which is greedy.
+// TestLlamaCppResumes runs the real model, which is greedy. Its logits move a little with the batch and the
+// cache, so the prompts are ones whose answer has no near tie.
 func TestLlamaCppResumes(t *testing.T) {
+	const repeat = "Repeat this sentence: The quick brown fox jumps over the lazy dog near the old river bank."
 	engines := []*server{launchLlama(t, 4), launchLlama(t, 4)}
 	urls := wait(t, engines...)
 	t.Run("cut everywhere", func(t *testing.T) {
 		checkCutsEverywhere(t, urls[0], []script{
-			{"chat", daemontest.ChatPath, counting + `"messages":[{"role":"user","content":"What is the capital of France?"}]}`, hasContent},
+			{"chat", daemontest.ChatPath, counting + `"messages":[{"role":"user","content":"` + repeat + `"}]}`, hasContent},
 			{"a text completion", "/v1/completions", counting + `"prompt":"1, 2, 3, 4, 5,"}`, hasContent},
 		})
 	})
