@@ -88,8 +88,11 @@ func (c *call) continuedCompletion() (prompt, error) {
 	if err != nil || p.last != "" || !c.returnsIDs() {
 		return p, err
 	}
+	// The reply is decided by the text alone, without the special tokens that a tokenizer puts before any.
+	empty, err := c.textPrompt("", "")
+	special, _ := c.engine.textOf(empty.tokens)
 	text, start := c.engine.textOf(p.tokens)
-	return prompt{tokens: p.tokens[:len(p.tokens)-len(start)/BytesPerToken], last: text}.carrying(start), nil
+	return prompt{tokens: p.tokens[:len(p.tokens)-len(start)/BytesPerToken], last: strings.TrimPrefix(text, special)}.carrying(start), err
 }
 
 func (c *call) returnsIDs() bool {

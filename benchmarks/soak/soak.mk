@@ -1,4 +1,4 @@
-# Checksummed load under faults, then overload, through the built programs. See docs/reliability.md.
+# Checksummed load under faults, then overload, through the built programs. See docs/architecture.md.
 
 SOAK_DURATION ?= 10m
 # 0 draws a seed, which the run prints.

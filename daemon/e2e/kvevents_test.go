@@ -25,15 +25,18 @@ type eventFleet struct {
 	engines []*engine.Server
 }
 
+// openDemoEncoder writes the demo tokenizer into a folder, and loads it.
+func openDemoEncoder(t *testing.T, dir string) *tokenpool.Encoder {
+	must(t, tokenizer.Write(dir))
+	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: dir})
+	must(t, err)
+	t.Cleanup(encoder.Close)
+	return encoder
+}
+
 func startEventFleet(t *testing.T, n int, opts engine.Options, replay string, settings ...string) eventFleet {
 	dir := t.TempDir()
-	if err := tokenizer.Write(dir); err != nil {
-		t.Fatal(err)
-	}
-	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: dir})
-	if err != nil {
-		t.Fatal(err)
-	}
+	encoder := openDemoEncoder(t, dir)
 	// A second rank needs the next port, which on 127.0.0.1 the outgoing connections of other tests are apt to hold.
 	own := ownAddress()
 	opts.Tokenize, opts.Events = demo.Tokenize(encoder), &publish.Options{Bind: "tcp://" + own, Replay: strings.Replace(replay, "127.0.0.1:0", own, 1)}

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	"warmpath/benchmarks/demo"
 	"warmpath/benchmarks/engine"
 )
 
@@ -86,6 +87,17 @@ func TestAStreamOutlivesItsEngines(t *testing.T) {
 				}
 			})
 		}
+	}
+}
+
+func TestACompletionThatOpensWithASpecialTokenGoesOn(t *testing.T) {
+	t.Parallel()
+	encoder := openDemoEncoder(t, t.TempDir())
+	e := startEngine(t, engine.Options{Tokenize: demo.Tokenize(encoder), Detokenize: encoder.Decode})
+	d := front(t, resuming, addressesOf(t, e, 2)...)
+	e.Inject(engine.Fault{Path: completionsPath, Cut: true, AfterTokens: 3, Count: 1})
+	if a := d.Post(completionsPath, stories[completionsPath]); a.Err != nil || resumed(d, "resumed") != 1 {
+		t.Errorf("got %s", show(a))
 	}
 }
 
