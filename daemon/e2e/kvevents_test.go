@@ -8,14 +8,12 @@ import (
 	"strings"
 	"testing"
 
-	tokenizer "warmpath/assets/demo"
 	"warmpath/benchmarks/demo"
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/engine/model"
 	"warmpath/benchmarks/engine/publish"
 	"warmpath/daemon/daemontest"
 	"warmpath/scheduler"
-	"warmpath/tokenpool"
 )
 
 // eventFleet is a daemon that follows its engines' KV events, with the tokenizer that they use.
@@ -23,15 +21,6 @@ type eventFleet struct {
 	*daemontest.Daemon
 	t       *testing.T
 	engines []*engine.Server
-}
-
-// openDemoEncoder writes the demo tokenizer into a folder, and loads it.
-func openDemoEncoder(t *testing.T, dir string) *tokenpool.Encoder {
-	must(t, tokenizer.Write(dir))
-	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: dir})
-	must(t, err)
-	t.Cleanup(encoder.Close)
-	return encoder
 }
 
 func startEventFleet(t *testing.T, n int, opts engine.Options, replay string, settings ...string) eventFleet {

@@ -6,11 +6,11 @@ import (
 	"strings"
 	"testing"
 
+	"warmpath/benchmarks/demo"
 	"warmpath/benchmarks/engine"
 	"warmpath/benchmarks/engine/publish"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/daemontest"
-	"warmpath/tokenpool"
 )
 
 func TestLaterNodeOfADataParallelDeployment(t *testing.T) {
@@ -72,13 +72,8 @@ func TestSleepingEngineIsOutUntilItWakes(t *testing.T) {
 
 func TestEnginesFolderBecomesItsTokenizer(t *testing.T) {
 	t.Parallel()
-	dir := writeTokenizer(t, t.TempDir())
-	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: dir})
-	must(t, err)
-	t.Cleanup(encoder.Close)
-	same := startEngine(t, engine.Options{Root: dir, Tokenize: func(body []byte, chat bool) ([]uint32, error) {
-		return encoder.Encode(map[bool]tokenpool.Kind{true: tokenpool.Chat, false: tokenpool.Completion}[chat], body)
-	}})
+	dir := t.TempDir()
+	same := startEngine(t, engine.Options{Root: dir, Tokenize: demo.Tokenize(openDemoEncoder(t, dir))})
 	other := startEngine(t, engine.Options{Root: dir})
 	d := front(t, fmt.Sprintf("tokenizer: {budget: 20s, asset_roots: [%q]}", dir), same.URL, other.URL)
 	waitVerdict(t, d, same.URL, api.VerdictAgrees)

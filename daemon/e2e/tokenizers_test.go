@@ -35,14 +35,19 @@ func writeTokenizer(t *testing.T, dir string) string {
 	return dir
 }
 
+// openDemoEncoder writes the demo tokenizer into a folder, and loads it.
+func openDemoEncoder(t *testing.T, dir string) *tokenpool.Encoder {
+	t.Helper()
+	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: writeTokenizer(t, dir)})
+	must(t, err)
+	t.Cleanup(encoder.Close)
+	return encoder
+}
+
 // tokenizingEngine starts an engine with the demo tokenizer. While skewed is set, its second token is another.
 func tokenizingEngine(t *testing.T, skewed *atomic.Bool) *engine.Server {
 	t.Helper()
-	encoder, err := tokenpool.OpenEncoder(tokenpool.Model{Path: writeTokenizer(t, t.TempDir())})
-	if err != nil {
-		t.Fatal(err)
-	}
-	t.Cleanup(encoder.Close)
+	encoder := openDemoEncoder(t, t.TempDir())
 	return engine.StartFor(t, engine.Options{Tokenize: func(body []byte, chat bool) ([]uint32, error) {
 		ids, err := encoder.Encode(map[bool]tokenpool.Kind{true: tokenpool.Chat, false: tokenpool.Completion}[chat], body)
 		if skewed != nil && skewed.Load() && len(ids) > 1 {
