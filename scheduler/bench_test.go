@@ -109,6 +109,10 @@ func BenchmarkPick(b *testing.B) {
 				for _, e := range requests[0].Candidates {
 					e.SetCacheTokens(2 * c.tokens)
 				}
+				// Such a cache thrashes, and the wait for room in it would be timed too.
+				for _, r := range requests {
+					r.NoCacheWait = true
+				}
 			}
 			var ticket Ticket
 			b.ReportAllocs()
