@@ -64,7 +64,8 @@ func (f relayFleet) wantWhole(answer daemontest.Answer, prompt string, tokens in
 
 func TestKernelRelayKeepsConnectionsAndUsage(t *testing.T) {
 	t.Parallel()
-	f := startRelayFleet(t, "probes: {interval: 1h, models_interval: 1h, metrics_interval: 1h}\ntimeouts: {keep_alive: 1m}", engine.Options{MaxModelLen: 1 << 22})
+	f := startRelayFleet(t, "probes: {interval: 1h, models_interval: 1h, metrics_interval: 1h}\ntimeouts: {keep_alive: 1m}",
+		engine.Options{MaxModelLen: 1 << 22, KeepAlive: time.Minute})
 	prompt := strings.Repeat("a cached prompt ", 100)
 	f.wantWhole(f.Chat(relayChat(prompt, 40)), prompt, 40)
 	for range 3 {

@@ -121,7 +121,8 @@ func TestEngineThatSaysItIsDeadGoesWithoutLosingItsLoad(t *testing.T) {
 func TestFrozenEngineWithGoodProbesGoes(t *testing.T) {
 	t.Parallel()
 	engines, urls := startFleet(t, 2, engine.Options{})
-	d := daemontest.Start(t, options{Endpoints: urls, YAML: "policy: round-robin\ntimeouts: {stall: 500ms}\nbreaker: {cooldown: 50ms}"})
+	// A shorter cooldown would shorten the tick, and a busy machine drops so many of those that the stall goes uncounted.
+	d := daemontest.Start(t, options{Endpoints: urls, YAML: "policy: round-robin\ntimeouts: {stall: 500ms}\nbreaker: {cooldown: 500ms}"})
 	lift := engines[0].Inject(engine.Fault{Hang: true})
 	answers := make(chan daemontest.Answer)
 	for n := range 2 {
