@@ -239,12 +239,12 @@ func (c *Conn) clearRequest() {
 	c.body.free(c.server)
 	c.CountCopies(0)
 	c.head = c.head[:0]
-	fields := c.request.Header[:0]
 	if cap(c.head) > keptHeadBytes {
-		c.head, fields = nil, nil
+		c.head = nil
 	}
+	c.request.DropHeader()
 	c.request = Request{}
-	c.request.Header, c.request.Minor = fields, 1
+	c.request.Minor = 1
 }
 
 // CountCopies says how many bytes the handler holds in edited copies of the body. They count against

@@ -7,6 +7,7 @@ package http1
 import (
 	"bytes"
 	"fmt"
+	"sync"
 )
 
 // Limits on one head. Real ones are a few hundred bytes in a dozen fields.
@@ -104,6 +105,21 @@ type Head struct {
 	listed bool
 }
 
+// pooledFields is room for the heads of nearly all clients and engines.
+const pooledFields = 32
+
+var headers = sync.Pool{New: func() any { return new([pooledFields]Field) }}
+
+// DropHeader gives the fields' memory to a later Parse. No copy of Header may be used afterwards.
+func (h *Head) DropHeader() {
+	if cap(h.Header) == pooledFields {
+		// The fields would keep the parsed bytes from the collector.
+		clear(h.Header)
+		headers.Put((*[pooledFields]Field)(h.Header[:pooledFields]))
+	}
+	h.Header = nil
+}
+
 // HopByHop reports whether a field describes this connection or its framing, and so must not
 // be passed on.
 func (h *Head) HopByHop(f Field) bool {
@@ -168,6 +184,9 @@ func (h *Head) parseVersion(version []byte) *Error {
 
 // parseFields reads the lines after the first and settles the framing.
 func (h *Head) parseFields(data []byte) *Error {
+	if h.Header == nil {
+		h.Header = headers.Get().(*[pooledFields]Field)[:0]
+	}
 	*h = Head{Header: h.Header[:0], Minor: h.Minor, Length: -1, KeepAlive: h.Minor == 1}
 	closes := false
 	for {

@@ -55,10 +55,13 @@ func (d *delivery) begin(x *exchange, l *leg, first []byte) failure {
 }
 
 // start gives a flowing stream to its loop. Both heads have gone out by then, so a later request can
-// have their memory.
+// have their memory, and that of the client's fields unless another engine may need them.
 func (d *delivery) start() {
 	rawio.Recycle(&d.x.fields)
 	rawio.Recycle(&d.leg.head)
+	if d.x.plan == nil {
+		d.x.request.DropHeader()
+	}
 	d.flow.Start(d.x.conn.Loop())
 }
 

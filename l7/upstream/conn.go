@@ -296,9 +296,7 @@ func (b Buffer) Free() {
 
 // KeepBuffer keeps the bytes last read valid until the caller frees them, whatever becomes of c.
 func (c *Conn) KeepBuffer() Buffer {
-	// The parsed fields point into the buffer, and would keep it from the collector.
-	clear(c.Response.Header)
-	c.Response.Header = c.Response.Header[:0]
+	c.Response.DropHeader()
 	b := Buffer{c.buffer}
 	c.buffer = nil
 	return b
