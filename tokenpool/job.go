@@ -71,6 +71,11 @@ func (j *job) start(entry *entry, request Request, late *Late, budget time.Durat
 	j.abandoned.Store(false)
 }
 
+// postpone moves the budget of a job that no request waits for.
+func (j *job) postpone(by time.Duration) {
+	j.due, j.late.awaitUntil = j.due.Add(by), j.late.awaitUntil.Add(by)
+}
+
 // wait returns when the job is done or due, with what there is by then.
 func (j *job) wait(ctx context.Context, result *Result, done *progress) Outcome {
 	j.timer.Reset(time.Until(j.due))
@@ -178,10 +183,7 @@ func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 	}
 	slice, ok := j.nextUncached()
 	if !ok {
-		if j.outcome = OutcomeExact; j.prompt.Media > 0 {
-			j.outcome = OutcomeMedia
-		}
-		return finished
+		return j.completed()
 	}
 	if j.late == nil {
 		soFar := j.progress()
@@ -203,7 +205,18 @@ func (j *job) step(on *native.Thread, onSlowLane bool) verdict {
 		return finished
 	}
 	j.pool.fast.encoded(j.offset-before, fast)
+	if j.offset == len(j.prompt.Text) {
+		j.nextUncached() // only adds the closing tokens
+		return j.completed()
+	}
 	return continueQuickly
+}
+
+func (j *job) completed() verdict {
+	if j.outcome = OutcomeExact; j.prompt.Media > 0 {
+		j.outcome = OutcomeMedia
+	}
+	return finished
 }
 
 // finish frees what the job holds and wakes its request, which may reuse the job at once.

@@ -13,8 +13,9 @@ type Late struct {
 	// outcome and tokens are written by whoever holds the request's job.
 	outcome atomic.Uint32
 	tokens  atomic.Int64
-	// awaitUntil is zero unless the count is expected soon.
+	// Both are zero unless the count is expected soon. Its job is then gathered in queue.
 	awaitUntil time.Time
+	queue      *queue
 }
 
 func newLate(outcome Outcome) *Late {
@@ -35,6 +36,9 @@ func (l *Late) Count() (tokens int, outcome string) {
 // to wait. Few do, so it polls, and the others pay for no channel.
 func (l *Late) Await() (waited bool) {
 	for Outcome(l.outcome.Load()) == OutcomePending && time.Now().Before(l.awaitUntil) {
+		if !waited {
+			l.queue.hurry()
+		}
 		time.Sleep(time.Millisecond)
 		waited = true
 	}

@@ -52,6 +52,7 @@ func TestRequestThatDoesNotWaitIsCountedLater(t *testing.T) {
 		drain(pool)
 		wantLate(t, first.Late, tokens, OutcomeExact)
 
+		time.Sleep(gatherPeriod)
 		overdue := tokenize(t, pool, request)
 		if ratio := float64(overdue.Count) / float64(tokens); ratio < 0.95 || ratio > 1.05 {
 			t.Errorf("the estimate is %d after a count of %d", overdue.Count, tokens)

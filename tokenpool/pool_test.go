@@ -201,9 +201,8 @@ func TestHugePromptsDoNotStarveSmallOnes(t *testing.T) {
 			}
 			small := begin(t.Context(), t, pool, chat("Hello"))
 			stepOnce(pool, &pool.queue.quick)
-			stepOnce(pool, &pool.queue.quick)
 			if pool.queue.jobs != 1 || !(<-small).Exact || len(huge) != 0 {
-				t.Error("the small request didn't get the next two steps")
+				t.Error("the small request didn't get the next step")
 			}
 			pool.queue.close()
 			if result := <-huge; result.Outcome != OutcomeCancelled {

@@ -18,6 +18,9 @@ type queue struct {
 	// peak is the most bytes since takePeak was last called.
 	peak   int
 	closed bool
+	// wakeAt is the latest wake-up for gathered jobs. If it has yet to come, alarm brings it.
+	wakeAt time.Time
+	alarm  *time.Timer
 }
 
 type lane struct {
@@ -41,6 +44,8 @@ const (
 func newQueue() *queue {
 	q := &queue{}
 	q.quick.ready.L, q.slow.ready.L = &q.mu, &q.mu
+	q.alarm = time.AfterFunc(time.Hour, q.hurry)
+	q.alarm.Stop()
 	return q
 }
 
@@ -91,9 +96,12 @@ func (q *queue) add(j *job, limitBytes int) bool {
 	}
 	q.jobs++
 	q.charge(j, len(j.body))
-	if len(j.body) > quickBodyBytes {
+	switch {
+	case len(j.body) > quickBodyBytes:
 		q.slow.push(j)
-	} else {
+	case j.late != nil && j.late.queue != nil:
+		q.gather(j, limitBytes)
+	default:
 		q.quick.push(j)
 	}
 	return true
@@ -156,8 +164,8 @@ func (q *queue) settle(j *job, from *lane, next verdict) {
 		return
 	case next == continueSlowly:
 		q.slow.push(j)
-	case from == &q.quick:
-		// This worker takes a job next, so there is no need to wake another.
+	case from == &q.quick && len(from.waiting) == 0:
+		// This worker takes the job next, so there is no need to wake another.
 		from.waiting = append(from.waiting, j)
 	default:
 		q.quick.push(j)
@@ -169,6 +177,7 @@ func (q *queue) settle(j *job, from *lane, next verdict) {
 func (q *queue) close() {
 	q.mu.Lock()
 	q.closed = true
+	q.alarm.Stop()
 	left := slices.Concat(q.quick.waiting, q.slow.waiting)
 	q.quick.waiting, q.slow.waiting = nil, nil
 	for _, j := range left {

@@ -125,7 +125,7 @@ func (p *Pool) tokenizeHere(ctx context.Context, config Config, entry *entry, re
 		result.Late = newLate(outcome)
 	}
 	if request.NoWait && !streak.slow(false) {
-		result.Late.awaitUntil = time.Now().Add(min(config.Budget, maxAwait))
+		result.Late.awaitUntil, result.Late.queue = time.Now().Add(min(config.Budget, maxAwait)), p.queue
 	}
 	job := p.jobs.Get().(*job)
 	job.start(entry, request, result.Late, config.Budget)

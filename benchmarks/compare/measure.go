@@ -18,6 +18,9 @@ import (
 // settle passes between the load's becoming steady and its measurement.
 const settle = 150 * time.Millisecond
 
+// gatheredCounts is how many of warmpath's latest requests may have yet to be tokenized when a round ends.
+const gatheredCounts = 16
+
 // contender is a peer within a case.
 type contender struct {
 	*Result
@@ -210,7 +213,8 @@ func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generat
 		return Round{}, fmt.Errorf("no %s came through in %v", c.unit(), elapsed)
 	}
 	grown := func(prefix string) float64 { return sumSeries(metricsAfter, prefix) - sumSeries(metricsBefore, prefix) }
-	if exact := grown(`warmpath_tokenize_total{outcome="exact"`) / units; c.exact && isOurs(k.Peer) && exact < 0.95 {
+	counted := max(grown("warmpath_tokenize_total{"), units-gatheredCounts, 1)
+	if exact := grown(`warmpath_tokenize_total{outcome="exact"`) / counted; c.exact && isOurs(k.Peer) && exact < 0.95 {
 		return Round{}, fmt.Errorf("%w: only %.0f%% of requests had exact tokens; totals: %s", errInactive, 100*exact,
 			bytes.Join(outcomeCounts.FindAll(metricsAfter, -1), []byte(", ")))
 	}

@@ -189,6 +189,7 @@ func (r *Recorder) latest(most int, wanted func(*Record) bool) (records []Record
 	defer r.mu.Unlock()
 	for i := 1; i <= min(r.added, keptRecords) && len(records) < most; i++ {
 		if record := &r.recent[(r.added-i)%keptRecords]; wanted(record) {
+			record.CollectTokens()
 			records = append(records, *record)
 		}
 	}
