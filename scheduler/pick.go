@@ -15,6 +15,8 @@ type pick struct {
 	job
 	fleet survey
 	gate  cacheGate
+	// arrival is the prompt between its lease and its record. Its memory outlasts the request.
+	arrival *prefix.Arrival
 
 	// Set by choose.
 	chosen       *candidate
@@ -214,6 +216,7 @@ func (p *pick) reserve(t *Ticket, now time.Duration) bool {
 	}
 	if p.prefills() {
 		p.recordPrompt(t, now)
+		e.text.Withdraw(p.arrival)
 	}
 	return true
 }
@@ -228,11 +231,25 @@ func (p *pick) takeLease(t *Ticket, now time.Duration) (start estimate.Start, ok
 		}
 		return start, t.lease.Held()
 	}
-	if p.req.Streamed && p.prefills() {
+	if !p.prefills() {
+		return start, t.lease.ReserveIfUnchanged(&e.gauge, c.load, 0)
+	}
+	// A pick that saw a lease and not its prompt would book the prefix that they share a second time.
+	// So this one's match must be current, and its own prompt is announced right after the lease.
+	p.arrival = prefix.NewArrival(p.req.Chain, p.arrival)
+	if e.version.Load() != c.version {
+		return start, false
+	}
+	if p.req.Streamed {
 		// It is counted before the lease, so that a pick which sees the lease sees it too.
 		start = e.prefill.Begin(now, max(p.promptTokens-c.tokens, 1), c.tokens, c.load.PrefillTokens())
 	}
-	return start, t.lease.ReserveIfUnchanged(&e.gauge, c.load, start.Tokens)
+	if !t.lease.ReserveIfUnchanged(&e.gauge, c.load, start.Tokens) {
+		return start, false
+	}
+	e.text.Announce(p.arrival)
+	e.version.Add(1)
+	return start, true
 }
 
 // recordPrompt notes that the chosen endpoint has been given the prompt.

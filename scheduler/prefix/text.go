@@ -34,7 +34,8 @@ type TextIndex struct {
 	table    atomic.Pointer[table] // replaced by SetCapacity and Clear
 	capacity atomic.Int64          // tokens; written by SetCapacity
 
-	forgotten atomic.Uint32 // counts calls of Forget
+	arriving  atomic.Pointer[Arrival] // written by Announce and Withdraw
+	forgotten atomic.Uint32           // counts calls of Forget
 
 	// Record writes the rest, and End, Forget and Confirm correct them.
 	epoch     atomic.Uint32
@@ -130,11 +131,13 @@ func (x *TextIndex) MatchRecent(c *Chain, guess, newTokens int) int {
 }
 
 func (x *TextIndex) match(c *Chain, guess int, oldest uint32) int {
+	// An arrival is withdrawn only once it is in the table, so it must be read first.
+	arriving := x.matchArrival(c)
 	t, epoch := x.table.Load(), x.epoch.Load()
-	return longestPrefix(c.Len(), guess, func(block int) bool {
+	return max(arriving, longestPrefix(c.Len(), guess, func(block int) bool {
 		slot, word := t.find(c.hashes[block])
 		return slot != nil && age(word, epoch) <= oldest
-	})
+	}))
 }
 
 // Forks counts, up to 3, the recorded prompts whose match ended after exactly these blocks. Each turn
@@ -195,9 +198,11 @@ func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 		}
 	}
 	for _, hash := range c.hashes[known:] {
-		slot, _ := t.find(hash)
+		slot, word := t.find(hash)
 		if slot == nil {
 			slot = victim(t.bucket(hash), epoch)
+		} else if age(word, epoch) == 0 {
+			continue // Another Record has overtaken this one, and its forks stand.
 		}
 		slot.Store(hash&^valueMask | uint64(epoch&epochMask))
 	}
