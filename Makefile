@@ -8,6 +8,9 @@ GO ?= go
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/warmpath
 VERSION ?= $(shell git describe --tags --always --dirty 2>/dev/null || echo unknown)
 
+# Only a debugger needs DWARF, which is a sixth of Go's compile time. DEBUG=1 keeps it.
+export GOFLAGS := $(filter-out -gcflags=all=-dwarf=false,$(shell $(GO) env GOFLAGS 2>/dev/null)) $(if $(DEBUG),,-gcflags=all=-dwarf=false)
+
 PROGRAMS := ./daemon/cmd/warmpath ./benchmarks/cmd/warmpath-bench
 
 # Most tests wait on sockets and timers, so more run at once than there are CPUs. `make lint` runs go vet.
@@ -26,14 +29,15 @@ toolchain:
 	@$(call need,$(CC),install a C compiler (Debian: apt install build-essential))
 	@$(call need,$(CXX),install a C++ compiler (Debian: apt install build-essential))
 
-# While Rust compiles, Go fetches and compiles the packages that don't need the result.
-libraries: toolchain
+# Rust has the longer chain of steps, so Go's packages take the CPU time that it leaves. The compiler is a tenth
+# quicker when it collects no garbage.
+libraries: native-name
 	@$(MAKE) --no-print-directory native & rust=$$!; \
-	packages=$$($(GO) list -e -deps -f '{{if not (or .Incomplete .Standard (eq .Name "main"))}}{{.ImportPath}}{{end}}' $(PROGRAMS)) && \
-	$(GO) build $$packages; go=$$?; wait $$rust && exit $$go
+	packages=$$($(GO) list -deps -f '{{if not (or .Standard (eq .Name "main"))}}{{.ImportPath}}{{end}}' $(PROGRAMS)) && \
+	GOGC=off GOMEMLIMIT=1GiB nice $(GO) build $$packages; go=$$?; wait $$rust && exit $$go
 
 build: libraries
-	$(GO) build -ldflags '-X main.version=$(VERSION)' -o bin/ $(PROGRAMS)
+	$(GO) build -ldflags '$(if $(DEBUG),,-w) -X main.version=$(VERSION)' -o bin/ $(PROGRAMS)
 
 # RACE=1 adds the race detector, as CI does, which needs every package compiled again. The replays go
 # without: in virtual time they have one goroutine, and it would slow them thirtyfold.

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Usage: build.sh library|clippy. Run by native.mk, which sets GO, CARGO and CACHE.
+# Usage: build.sh name|library|clippy. Run by native.mk, which sets GO, CARGO and CACHE.
 #
 # Libraries are kept in the cache under a digest of their sources, so checkouts that share
 # a cache compile each version once.
@@ -44,6 +44,13 @@ digest() {
 key=$(digest)
 library=$work/$key.a
 
+# With its name, Go can compile everything while the library is being built. Only linking needs the file.
+mkdir -p lib
+ln -sfn "$library" lib/libtokenizers.a
+# Go's build cache doesn't look at libraries. The package embeds this file, so a new key relinks.
+echo "$key" | cmp -s - lib/made-by-make-native || echo "$key" >lib/made-by-make-native
+[ "$1" = library ] || exit 0
+
 if [ ! -f "$library" ]; then
 	lock
 	if [ ! -f "$library" ]; then
@@ -60,8 +67,3 @@ if [ ! -f "$library" ]; then
 		find "$work" -maxdepth 1 -name '*.a' -mtime +30 -delete
 	fi
 fi
-
-mkdir -p lib
-ln -sfn "$library" lib/libtokenizers.a
-# Go's build cache doesn't look at libraries. The package embeds this file, so a new key relinks.
-echo "$key" | cmp -s - lib/made-by-make-native || echo "$key" >lib/made-by-make-native

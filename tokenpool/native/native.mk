@@ -3,11 +3,14 @@
 CARGO ?= cargo
 NATIVE_BUILD = GO='$(GO)' CARGO='$(CARGO)' CACHE='$(CACHE)' sh tokenpool/native/build.sh
 
-.PHONY: rust-toolchain lint-rust
+.PHONY: rust-toolchain native-name lint-rust
 
 rust-toolchain: toolchain
 	@$(call need,$(CARGO),install Rust 1.88 or later from https://rustup.rs)
 	@$(call need,flock,install util-linux)
+
+native-name: rust-toolchain
+	@$(NATIVE_BUILD) name
 
 native: rust-toolchain
 	@$(NATIVE_BUILD) library
