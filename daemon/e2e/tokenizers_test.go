@@ -11,6 +11,7 @@ import (
 
 	"warmpath/assets"
 	"warmpath/assets/demo"
+	benchdemo "warmpath/benchmarks/demo"
 	"warmpath/benchmarks/engine"
 	"warmpath/daemon/admin/api"
 	"warmpath/daemon/daemontest"
@@ -47,9 +48,9 @@ func openDemoEncoder(t *testing.T, dir string) *tokenpool.Encoder {
 // tokenizingEngine starts an engine with the demo tokenizer. While skewed is set, its second token is another.
 func tokenizingEngine(t *testing.T, skewed *atomic.Bool) *engine.Server {
 	t.Helper()
-	encoder := openDemoEncoder(t, t.TempDir())
+	tokenize := benchdemo.Tokenize(openDemoEncoder(t, t.TempDir()))
 	return engine.StartFor(t, engine.Options{Tokenize: func(body []byte, chat bool) ([]uint32, error) {
-		ids, err := encoder.Encode(map[bool]tokenpool.Kind{true: tokenpool.Chat, false: tokenpool.Completion}[chat], body)
+		ids, err := tokenize(body, chat)
 		if skewed != nil && skewed.Load() && len(ids) > 1 {
 			ids[1]++
 		}

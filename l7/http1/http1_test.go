@@ -110,6 +110,30 @@ func TestRequestsInAnySplit(t *testing.T) {
 	}
 }
 
+func TestDroppedFieldsReachNoOtherHead(t *testing.T) {
+	head := func(value string, fields int) []byte {
+		return []byte("GET / HTTP/1.1\r\nHost: h\r\n" + strings.Repeat("X-Key: "+value+"\r\n", fields-1) + "\r\n")
+	}
+	for _, fields := range []int{2, pooledFields, pooledFields + 1, 2 * pooledFields} {
+		var dropped, second, third Request
+		parse := func(r *Request, value string, fields int) {
+			if err := r.Parse(head(value, fields)); err != nil {
+				t.Fatal(err)
+			}
+		}
+		parse(&dropped, "dropped", fields)
+		// A stream drops its fields when it starts, and again when it ends.
+		dropped.DropHeader()
+		dropped.DropHeader()
+		parse(&second, "second", 2)
+		parse(&third, "third", fields)
+		got := [...]string{string(dropped.Header.Get("x-key")), string(second.Header.Get("x-key")), string(third.Header.Get("x-key"))}
+		if got != [...]string{"", "second", "third"} || len(second.Header) != 2 || len(third.Header) != fields {
+			t.Errorf("with %d fields, the heads have %q in %d and %d fields", fields, got, len(second.Header), len(third.Header))
+		}
+	}
+}
+
 func TestConnectionFields(t *testing.T) {
 	var r Request
 	if err := r.Parse([]byte(post + "Connection: X-Private, close\r\nx-private: 1\r\nX-Team: a\r\nTE: trailers\r\n\r\n")); err != nil {

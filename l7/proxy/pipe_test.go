@@ -76,7 +76,7 @@ func newBench(tb testing.TB, s setup) *bench {
 	if s.tlsClient {
 		opts.TLS, b.clientTLS = server, client
 	}
-	b.rig = newRigWith(tb, 0, opts)
+	b.rig = newRigWith(tb, 0, opts, noTokenizer{})
 	s.timeouts.KeepAlive = time.Hour
 	b.Update(router.Update{Settings: &router.Settings{Timeouts: s.timeouts}})
 

@@ -61,17 +61,19 @@ func (r *rig) addMember(address string) {
 	r.Update(router.Update{Changed: r.members})
 }
 
-func newRig(t testing.TB, engines int) *rig { return newRigWith(t, engines, edge.Options{}) }
+func newRig(t testing.TB, engines int) *rig {
+	return newRigWith(t, engines, edge.Options{}, noTokenizer{})
+}
 
 // newRigWith takes the edge's TLS and limits.
-func newRigWith(t testing.TB, engines int, opts edge.Options) *rig {
+func newRigWith(t testing.TB, engines int, opts edge.Options, tokenizer router.Tokenizer) *rig {
 	t.Helper()
 	logger, set := slog.New(slog.DiscardHandler), metrics.NewSet()
 	r := &rig{
 		t: t, metrics: set, client: &http.Client{Transport: &http.Transport{}}, caller: NewEngines(nil, logger, set), recorder: record.NewRecorder(set),
 		scheduler: scheduler.New(scheduler.Options{Policy: scheduler.PolicyLeastLoad}),
 	}
-	r.Router = router.New(router.Options{Scheduler: r.scheduler, Tokenizer: noTokenizer{}, Caller: r.caller, Logger: logger})
+	r.Router = router.New(router.Options{Scheduler: r.scheduler, Tokenizer: tokenizer, Caller: r.caller, Logger: logger})
 	for range engines {
 		r.engines = append(r.engines, engine.StartFor(t, engine.Options{}))
 		r.addMember(r.engines[len(r.engines)-1].URL)
