@@ -171,7 +171,7 @@ func TestBodiesHaveTheStatedSize(t *testing.T) {
 		if size := float64(len(whole)) / float64(c.bodyBytes); !json.Valid(whole) || size < 0.99 || size > 1.01 {
 			t.Errorf("%s: %d bytes, valid %v", c.Name, len(whole), json.Valid(whole))
 		}
-		if warm := len(body.Before) > len(body.After); warm != c.exact {
+		if warm := len(body.Before) > len(body.After); warm != c.warm() {
 			t.Errorf("%s: requests first differ at byte %d", c.Name, len(body.Before))
 		}
 	}

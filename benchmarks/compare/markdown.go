@@ -26,6 +26,7 @@ func (r *Report) Markdown() []byte {
 		{"A 100 KB request at peak rate", "chat-100k", processCPU},
 		{"The same at 200 a second", "chat-100k-paced", processCPU},
 		{"A warm 100 KB chat, which warmpath tokenizes", "exact-100k", processCPU},
+		{"The same, when each request waits for its ids", "exact-100k-waited", processCPU},
 	})
 	r.table(&page, "Latency, rate and memory", others, []row{
 		{"Added p50 of an event in a turn, µs", "turn", addedP50},

@@ -118,8 +118,8 @@ var outcomeCounts = regexp.MustCompile(`warmpath_tokenize_total\S* [1-9]\d*`)
 // enter starts the peer. One that tokenizes is given time to load its tokenizer and see every conversation.
 func (r *run) enter(ctx context.Context, c *Case, k *contender, backend *rig.Backend) (err error) {
 	s := site{endpoints: backend.Addrs, connections: max(c.load.Connections, c.load.Streams), streams: c.load.Streams > 0}
-	if c.exact && isOurs(k.Peer) {
-		s.tokenizer = r.Tokenizer
+	if c.warm() && isOurs(k.Peer) {
+		s.tokenizer, s.awaitsIDs = r.Tokenizer, c.tokens == awaited
 	}
 	if k.process, err = r.start(ctx, k.Peer, s); err != nil {
 		return err
@@ -213,8 +213,8 @@ func (r *run) observe(ctx context.Context, c *Case, k *contender, g *rig.Generat
 		return Round{}, fmt.Errorf("no %s came through in %v", c.unit(), elapsed)
 	}
 	grown := func(prefix string) float64 { return sumSeries(metricsAfter, prefix) - sumSeries(metricsBefore, prefix) }
-	counted := max(grown("warmpath_tokenize_total{"), units-gatheredCounts, 1)
-	if exact := grown(`warmpath_tokenize_total{outcome="exact"`) / counted; c.exact && isOurs(k.Peer) && exact < 0.95 {
+	ended := max(grown("warmpath_tokenize_total{"), units-gatheredCounts, 1)
+	if exact := grown(`warmpath_tokenize_total{outcome="exact"`) / ended; c.warm() && isOurs(k.Peer) && exact < 0.95 {
 		return Round{}, fmt.Errorf("%w: only %.0f%% of requests had exact tokens; totals: %s", errInactive, 100*exact,
 			bytes.Join(outcomeCounts.FindAll(metricsAfter, -1), []byte(", ")))
 	}

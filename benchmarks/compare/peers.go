@@ -46,6 +46,7 @@ type site struct {
 	streams     bool
 	speedup     int    // of time, in a replay
 	tokenizer   string // a model folder, or empty
+	awaitsIDs   bool
 }
 
 func (s *site) addr() string      { return "127.0.0.1:" + strconv.Itoa(s.port) }
@@ -136,6 +137,9 @@ func (s *site) arguments(peer string) ([]string, error) {
 	}
 	if peer == kernel {
 		args = append(args, "--kernel-relay")
+	}
+	if s.awaitsIDs {
+		return append(args, "--config", config), os.WriteFile(config, []byte("rules: [{min_tokens: 1000000, reject: too long}]\n"), 0o600)
 	}
 	return args, nil
 }

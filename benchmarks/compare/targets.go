@@ -98,7 +98,9 @@ func (r *Report) judge() []Target {
 		add(t.name, "CPU per request ÷ HAProxy's", t.haproxy, overHAProxy(t.name, warmpath, processCPU))
 		add(t.name, "CPU per request ÷ the better Rust router's", t.rust, overRust(t.name))
 	}
-	add("exact-100k", "CPU per request ÷ the better Rust router's", 0.4, overRust("exact-100k"))
+	for _, name := range []string{"exact-100k", "exact-100k-waited"} {
+		add(name, "CPU per request ÷ the better Rust router's", 0.4, overRust(name))
+	}
 	add("events-burst", "CPU per event ÷ HAProxy's", 1.15, overHAProxy("events-burst", warmpath, processCPU))
 	add("events-even", "kernel relay's added system CPU ÷ HAProxy's", 0.7, overHAProxy("events-even", kernel, systemCPU))
 	add("events-even", "kernel relay's added p50 ÷ HAProxy's", 0.7, overHAProxy("events-even", kernel, addedP50))
