@@ -34,7 +34,7 @@ test-upgrade: toolchain native $(RELEASED)
 	WARMPATH_RELEASED='$(RELEASED)' $(GO) test -race -tags ops -run '^TestRelease' ./daemon/e2e
 
 $(RELEASED): | rust-toolchain
-	GO='$(GO)' CARGO='$(CARGO)' CACHE='$(CACHE)' sh daemon/packaging/released.sh $(RELEASED_COMMIT) '$@'
+	GO='$(GO)' CARGO='$(CARGO)' sh daemon/packaging/released.sh $(RELEASED_COMMIT) '$@'
 
 test-vm: deb
 	@$(call need,qemu-system-x86_64,apt install qemu-system-x86)

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Usage: released.sh COMMIT OUTPUT. Builds warmpath as it was at a commit of this repository.
-# Run by packaging.mk, which sets GO, CARGO and CACHE, so that the native library is built only if it differs.
+# Run by packaging.mk, which sets GO and CARGO.
 set -eu
 commit=$1 output=$2
 
@@ -20,7 +20,8 @@ git archive -o "$work/source.tar" "$commit"
 (
 	cd "$work"
 	tar -xf source.tar
-	sh tokenpool/native/build.sh library
+	# The upgrade tests don't need a fast tokenizer. No other build may find this one, so it has its own cache.
+	CACHE=$work/cache CARGO_PROFILE_RELEASE_OPT_LEVEL=0 sh tokenpool/native/build.sh library
 	"$GO" build -buildvcs=false -pgo=off -ldflags "-s -w -X main.version=$commit" -o warmpath ./daemon/cmd/warmpath
 )
 mv "$work/warmpath" "$output"
