@@ -71,7 +71,7 @@ func (g *guess) add(matched int) {
 	g.usual, g.last = min(g.last, matched), matched
 }
 
-// prefetch reads the slots that the searches will end at. Each is a miss in the processor's cache, and
+// prefetch asks for the slots that the searches will end at. Each is a miss in the processor's cache, and
 // a tight loop overlaps them where the searches would take them one at a time.
 func (s *survey) prefetch(candidates []*candidate, blocks, strides int) {
 	for _, c := range candidates {

@@ -10,9 +10,8 @@ func (x *TextIndex) End(u *Undo, outputTokens int, now time.Duration) {
 	}
 	x.unpin(u)
 	t, epoch, c := x.table.Load(), x.epoch.Load(), &u.chain
-	// As in Record, plain loads overlap the cache misses that the stores would take one at a time.
-	for i := 0; epoch != u.epoch && i < c.Len(); i++ {
-		t.prefetch(c.hashes, i)
+	if epoch != u.epoch {
+		t.startWalk(c.hashes)
 	}
 	refreshed := 0
 	for block := 0; epoch != u.epoch && block < c.Len(); {

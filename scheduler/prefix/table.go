@@ -53,7 +53,17 @@ func (t *table) find(hash uint64) (*atomic.Uint64, uint64) {
 // prefetch brings the bucket of hashes[i], if there is one, into the processor's cache.
 func (t *table) prefetch(hashes []uint64, i int) {
 	if i < len(hashes) {
-		t.bucket(hashes[i])[0].Load()
+		prefetch(t.bucket(hashes[i]))
+	}
+}
+
+// lookAhead is how many blocks ahead a walk along a chain prefetches, so that its cache misses overlap its work.
+const lookAhead = 16
+
+// startWalk prefetches what a walk needs before it can look ahead.
+func (t *table) startWalk(hashes []uint64) {
+	for i := range lookAhead {
+		t.prefetch(hashes, i)
 	}
 }
 

@@ -97,19 +97,19 @@ func age(word uint64, epoch uint32) uint32 {
 	return 0
 }
 
-// victim is the slot that a new entry takes: an empty one, or else the least recently used.
+// victim is the slot that a new entry takes: the first empty one, or else the least recently used.
+// It ranks them without a branch, which would be mispredicted about twice in each bucket.
 func victim(b *bucket, epoch uint32) *atomic.Uint64 {
-	slot, oldest := &b[0], uint32(0)
+	var best uint32
 	for i := range b {
 		word := b[i].Load()
+		rank := age(word, epoch)
 		if word == 0 {
-			return &b[i]
+			rank = epochMask + 1
 		}
-		if a := age(word, epoch); a > oldest {
-			slot, oldest = &b[i], a
-		}
+		best = max(best, rank*slotsPerBucket+slotsPerBucket-1-uint32(i))
 	}
-	return slot
+	return &b[slotsPerBucket-1-best%slotsPerBucket]
 }
 
 // Match returns how many leading blocks of c are cached. Any guess is allowed; a right one is faster.
@@ -170,10 +170,7 @@ func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 		return Reuse{}
 	}
 	t, epoch, oldest := x.table.Load(), x.epoch.Load(), x.oldest.Load()
-	// Loads overlap their cache misses; the atomic stores below would take them one at a time.
-	for i := range c.hashes {
-		t.prefetch(c.hashes, i)
-	}
+	t.startWalk(c.hashes)
 
 	var reuse Reuse
 	known, cached := 0, 0
@@ -197,7 +194,8 @@ func (x *TextIndex) Record(c *Chain, promptTokens int, undo *Undo) Reuse {
 			forked = slot.CompareAndSwap(word, word+oneFork)
 		}
 	}
-	for _, hash := range c.hashes[known:] {
+	for i, hash := range c.hashes[known:] {
+		t.prefetch(c.hashes, known+i+lookAhead)
 		slot, word := t.find(hash)
 		if slot == nil {
 			slot = victim(t.bucket(hash), epoch)
@@ -235,6 +233,7 @@ func (x *TextIndex) add(epoch uint32, tokens, newTokens int) {
 // refreshRun moves to the present epoch the blocks from start on that were last used together.
 func refreshRun(t *table, c *Chain, start int, epoch uint32) (end int, runAge uint32) {
 	for end = start; end < len(c.hashes); end++ {
+		t.prefetch(c.hashes, end+lookAhead)
 		slot, word := t.find(c.hashes[end])
 		a := age(word, epoch)
 		if slot == nil || a >= epochsKept || end > start && a != runAge {
