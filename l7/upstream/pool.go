@@ -66,18 +66,27 @@ func (p *Pool) Dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
 }
 
 func (p *Pool) dial(ctx context.Context, timeout time.Duration) (*Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, timeout)
+	// A context that has had a child keeps a map, and the caller's lasts for its whole stream.
+	limited, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
-	// A dial needs a deep stack, which the caller would otherwise keep for its whole stream.
+	// A dial needs a deep stack, which the caller would otherwise keep while it waits for the answer.
 	var c *Conn
 	done := make(chan error)
 	go func() {
 		var err error
-		c, err = p.address.dial(ctx, p.tlsConfig.Load())
+		c, err = p.address.dial(limited, p.tlsConfig.Load())
 		done <- err
 	}()
-	err := <-done
-	return c, err
+	select {
+	case err := <-done:
+		return c, err
+	case <-ctx.Done():
+		cancel()
+		if <-done == nil {
+			c.Close()
+		}
+		return nil, ctx.Err()
+	}
 }
 
 // Put takes back a connection whose response was read to its very end, and that nothing can
