@@ -31,6 +31,9 @@ type candidate struct {
 	cacheIdle     bool // nothing is protected
 	evictedTokens int  // protected ones that the request would push out
 	ruledOut      bool
+
+	// ownWait belongs to shortestWait.
+	ownWait float64
 }
 
 func (c *candidate) readLoad(now time.Duration) {

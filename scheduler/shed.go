@@ -53,23 +53,46 @@ func (s *survey) shouldShed(now time.Duration) bool {
 }
 
 // shortestWait is how soon any usable candidate could begin on a newcomer, here and in the engine together.
+//
+// Held requests are counted evenly on their candidates, but go where the backlog is least. So the part that
+// all the candidates share fills up their backlogs to one level, as water would.
 func (s *survey) shortestWait(now time.Duration) time.Duration {
-	shortest := math.Inf(1)
-	for _, c := range s.usable {
-		e := c.endpoint
-		c.readLoad(now)
-		c.secondsPerToken = cmp.Or(c.secondsPerToken, s.SecondsPerToken) // if it has only just become usable
-		wait := c.backlog(now)
-		// The engine's own queue also shows what prefill can't: a full batch, and requests that aren't streamed.
-		if o := c.scraped; o != nil && o.Waiting > 0 && c.batch() > o.Running {
-			wait = max(wait, seconds(time.Duration(e.stay.Load()))*float64(c.batch()-o.Running)/float64(c.batch()))
-		}
-		shortest = min(shortest, wait+float64(e.heldTokens.Load())*c.secondsPerToken)
-	}
-	if math.IsInf(shortest, 1) {
+	if len(s.usable) == 0 {
 		return 0
 	}
-	return duration(shortest)
+	shared := int64(math.MaxInt64)
+	for _, c := range s.usable {
+		shared = min(shared, c.endpoint.heldTokens.Load())
+	}
+	for _, c := range s.usable {
+		c.readLoad(now)
+		c.secondsPerToken = cmp.Or(c.secondsPerToken, s.SecondsPerToken) // if it has only just become usable
+		c.ownWait = c.engineWait(now) + float64(c.endpoint.heldTokens.Load()-shared)*c.secondsPerToken
+	}
+	// Each round leaves out the candidates above the last level, which lowers it.
+	for level := math.Inf(1); ; {
+		tokens, rate := float64(shared)*float64(len(s.usable)), 0.0
+		for _, c := range s.usable {
+			if c.ownWait < level {
+				tokens += c.ownWait / c.secondsPerToken
+				rate += 1 / c.secondsPerToken
+			}
+		}
+		if rate == 0 || tokens/rate >= level {
+			return duration(max(level, 0))
+		}
+		level = tokens / rate
+	}
+}
+
+// engineWait is the seconds until the engine could begin on a prompt that it was sent now.
+func (c *candidate) engineWait(now time.Duration) float64 {
+	wait := c.backlog(now)
+	// The engine's own queue also shows what prefill can't: a full batch, and requests that aren't streamed.
+	if o := c.scraped; o != nil && o.Waiting > 0 && c.batch() > o.Running {
+		wait = max(wait, seconds(time.Duration(c.endpoint.stay.Load()))*float64(c.batch()-o.Running)/float64(c.batch()))
+	}
+	return wait
 }
 
 // shed counts a request that is shed, and returns its error.

@@ -175,6 +175,42 @@ func TestAnOverloadIsShedOnceClientsGiveUp(t *testing.T) {
 	}
 }
 
+func TestHeldWorkIsExpectedWhereTheBacklogIsLeast(t *testing.T) {
+	for name, c := range map[string]struct {
+		// In tokens, of which an engine prefills 10,000 a second.
+		backlog, held [3]int
+		want          time.Duration
+	}{
+		"an idle engine":               {backlog: [3]int{30_000, 0, 5000}},
+		"nothing held":                 {backlog: [3]int{30_000, 10_000, 5000}, want: 500 * time.Millisecond},
+		"even backlogs":                {[3]int{5000, 5000, 5000}, [3]int{10_000, 10_000, 10_000}, 1500 * time.Millisecond},
+		"uneven backlogs":              {[3]int{15_000, 3000, 6000}, [3]int{12_000, 12_000, 12_000}, 2 * time.Second},
+		"one engine will take none":    {[3]int{90_000, 5000, 5000}, [3]int{10_000, 10_000, 10_000}, 2 * time.Second},
+		"one engine will take it all":  {[3]int{90_000, 40_000, 5000}, [3]int{10_000, 10_000, 10_000}, 3500 * time.Millisecond},
+		"held for one engine only":     {[3]int{5000, 5000, 5000}, [3]int{90_000, 0, 0}, 500 * time.Millisecond},
+		"held for one, and for others": {[3]int{5000, 5000, 5000}, [3]int{90_000, 10_000, 10_000}, 2 * time.Second},
+	} {
+		withFleet(t, 3, Options{MaxHold: -1}, func(f *fixture) {
+			for i := range f.endpoints {
+				f.teach(i, 10_000)
+			}
+			for i, e := range f.endpoints {
+				if c.backlog[i] > 0 {
+					f.start(f.on(i, f.fresh(c.backlog[i])))
+				}
+				e.heldTokens.Add(int64(c.held[i]))
+				defer e.heldTokens.Add(-int64(c.held[i]))
+			}
+			p, now := f.newPick(f.fresh(1000)), f.room.clock.Now()
+			defer p.free()
+			p.choose(now, false)
+			if got := p.fleet.shortestWait(now); (got - c.want).Abs() > 20*time.Millisecond {
+				f.Errorf("%s: a wait of %v, want %v", name, got, c.want)
+			}
+		})
+	}
+}
+
 func TestSheddingSparesHigherPrioritiesAndModestTenants(t *testing.T) {
 	withFleet(t, 4, Options{}, func(f *fixture) {
 		flood := crowd{perSecond: 100, patience: 5 * time.Second, tenant: "flood"}
