@@ -32,7 +32,7 @@ type candidate struct {
 	evictedTokens int  // protected ones that the request would push out
 	ruledOut      bool
 
-	// ownWait belongs to shortestWait.
+	// ownWait is set by shortestWait: the seconds of work ahead of a newcomer that can't go to any other candidate.
 	ownWait float64
 }
 

@@ -54,8 +54,8 @@ func (s *survey) shouldShed(now time.Duration) bool {
 
 // shortestWait is how soon any usable candidate could begin on a newcomer, here and in the engine together.
 //
-// Held requests are counted evenly on their candidates, but go where the backlog is least. So the part that
-// all the candidates share fills up their backlogs to one level, as water would.
+// Held requests are counted evenly on their candidates, but the part that all of them share will go where
+// the backlog is least.
 func (s *survey) shortestWait(now time.Duration) time.Duration {
 	if len(s.usable) == 0 {
 		return 0
@@ -69,17 +69,23 @@ func (s *survey) shortestWait(now time.Duration) time.Duration {
 		c.secondsPerToken = cmp.Or(c.secondsPerToken, s.SecondsPerToken) // if it has only just become usable
 		c.ownWait = c.engineWait(now) + float64(c.endpoint.heldTokens.Load()-shared)*c.secondsPerToken
 	}
+	return duration(waitAfter(s.usable, float64(shared)*float64(len(s.usable))))
+}
+
+// waitAfter is the shortest wait, in seconds, once so many tokens have gone to the shortest ownWaits and
+// raised them to one level.
+func waitAfter(candidates []*candidate, heldTokens float64) float64 {
 	// Each round leaves out the candidates above the last level, which lowers it.
 	for level := math.Inf(1); ; {
-		tokens, rate := float64(shared)*float64(len(s.usable)), 0.0
-		for _, c := range s.usable {
+		tokens, rate := heldTokens, 0.0
+		for _, c := range candidates {
 			if c.ownWait < level {
 				tokens += c.ownWait / c.secondsPerToken
 				rate += 1 / c.secondsPerToken
 			}
 		}
 		if rate == 0 || tokens/rate >= level {
-			return duration(max(level, 0))
+			return max(level, 0)
 		}
 		level = tokens / rate
 	}

@@ -9,12 +9,19 @@ func (x *TextIndex) End(u *Undo, outputTokens int, now time.Duration) {
 		return
 	}
 	x.unpin(u)
-	t, epoch, c := x.table.Load(), x.epoch.Load(), &u.chain
+	epoch, refreshed := x.epoch.Load(), 0
 	if epoch != u.epoch {
-		t.startWalk(c.hashes)
+		refreshed = x.refresh(u, epoch)
 	}
-	refreshed := 0
-	for block := 0; epoch != u.epoch && block < c.Len(); {
+	x.usedAt[epoch%epochsKept].Store(int64(now))
+	x.add(epoch, outputTokens, outputTokens+refreshed/refreshDivisor)
+}
+
+// refresh moves a recorded prompt to the present epoch, and returns the tokens that it found.
+func (x *TextIndex) refresh(u *Undo, epoch uint32) (refreshed int) {
+	t, c := x.table.Load(), &u.chain
+	t.startWalk(c.hashes)
+	for block := 0; block < c.Len(); {
 		end, runAge := refreshRun(t, c, block, epoch)
 		tokens := int64(c.Tokens(end, u.tokens) - c.Tokens(block, u.tokens))
 		x.lastUsed[(epoch-runAge)%epochsKept].Add(-tokens)
@@ -22,8 +29,7 @@ func (x *TextIndex) End(u *Undo, outputTokens int, now time.Duration) {
 		refreshed += int(tokens)
 		block = max(end, block+1)
 	}
-	x.usedAt[epoch%epochsKept].Store(int64(now))
-	x.add(epoch, outputTokens, outputTokens+refreshed/refreshDivisor)
+	return refreshed
 }
 
 func (x *TextIndex) unpin(u *Undo) {
